@@ -1,0 +1,1 @@
+"""Series, table reading and simulated systems. Nothing here imports JAX."""

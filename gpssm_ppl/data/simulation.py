@@ -1,0 +1,126 @@
+"""A known dynamical system, and seeded runs of it.
+
+    x_{t+1} = transition(x_t, u_t) + process noise
+    y_t     = emission(x_t) + observation noise
+
+Row t of the inputs drives the step from t to t+1, and the first row of outputs measures x_0.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpssm_ppl.data.limits import check_count
+from gpssm_ppl.data.series import Series
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """A simulator with additive Gaussian noise.
+
+    Attributes:
+        name: A label for tables and reports.
+        transition: The noise-free step, from (point, state) and (point, input) to (point, state).
+        process_noise: Standard deviation: one number, or one for each state.
+        observation_noise: Standard deviation: one number, or one for each output.
+        initial_state: x_0, of shape (state,).
+        emission: From (point, state) to (point, output). By default the first states are seen.
+        inputs: Draws (length, input) inputs, given a NumPy generator and the length.
+        length: The number of rows simulated unless told otherwise.
+        state_dim: By default the size of `initial_state`.
+        num_outputs: By default what `emission` returns, or every state.
+        output_names, input_names: Column names for the simulated series.
+    """
+
+    name: str
+    transition: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    process_noise: ArrayLike
+    observation_noise: ArrayLike
+    initial_state: ArrayLike
+    _: KW_ONLY
+    emission: Callable[[np.ndarray], np.ndarray] | None = None
+    inputs: Callable[[np.random.Generator, int], np.ndarray] | None = None
+    length: int = 200
+    state_dim: int = 0
+    num_outputs: int = 0
+    output_names: tuple[str, ...] | None = None
+    input_names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        start = np.array(self.initial_state, float, ndmin=1)
+        state_dim = check_count("state_dim", self.state_dim or len(start))
+        if start.shape != (state_dim,) or not np.isfinite(start).all():
+            raise ValueError(f"initial_state must be {state_dim} finite numbers, got {start}.")
+        measured = self.observe(start[None])
+        outputs = check_count("outputs", self.num_outputs or measured.shape[-1])
+        if measured.shape != (1, outputs):
+            raise ValueError(
+                f"The emission must have shape (point, {outputs}), but one point gave "
+                f"{measured.shape}."
+            )
+        vars(self).update(initial_state=start, state_dim=state_dim, num_outputs=outputs)
+        check_count("rows", self.length)
+        for name, size in (("process_noise", state_dim), ("observation_noise", outputs)):
+            sd = np.asarray(getattr(self, name), float)
+            if sd.shape not in ((), (1,), (size,)) or not (np.isfinite(sd) & (sd >= 0)).all():
+                raise ValueError(
+                    f"{name} must be a standard deviation of zero or more, or a list of {size} "
+                    f"of them, got {sd}."
+                )
+
+    def observe(self, states: np.ndarray) -> np.ndarray:
+        """The noise-free outputs (point, output) of `states` (point, state)."""
+        if self.emission is None:
+            return states[:, : self.num_outputs or None]
+        return np.atleast_1d(self.emission(states))
+
+    def simulate(self, length: int | None = None, seed: int = 0) -> "Simulation":
+        """Run the system for `length` rows. A seed gives the same draws at any noise level."""
+        length = check_count("rows", self.length if length is None else length)
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ValueError(f"seed must be a whole number of zero or more, got {seed!r}.")
+        for_inputs, for_process, for_outputs = np.random.default_rng(seed).spawn(3)
+        u = np.empty((length, 0))
+        if self.inputs is not None:
+            u = np.column_stack([self.inputs(for_inputs, length)])
+        if len(u) != length:
+            raise ValueError(f"inputs must return {length} rows, got {len(u)}.")
+        states = for_process.standard_normal((length, self.state_dim))
+        states *= np.asarray(self.process_noise)
+        states[0] = self.initial_state
+        for t in range(length - 1):
+            states[t + 1] += self._checked_step(states[[t]], u[[t]], t)
+        noise = for_outputs.standard_normal((length, self.num_outputs))
+        y = self.observe(states) + noise * np.asarray(self.observation_noise)
+        data = Series(y, u, output_names=self.output_names, input_names=self.input_names)
+        return Simulation(data, states, self)
+
+    def _checked_step(self, x: np.ndarray, u: np.ndarray, t: int) -> np.ndarray:
+        moved = np.asarray(self.transition(x, u))
+        if moved.shape != x.shape:
+            raise ValueError(
+                f"transition must return shape (point, state): {x.shape} here, not {moved.shape}."
+            )
+        if not np.isfinite(moved).all():
+            raise ValueError(f"The state of {self.name!r} is no longer finite at step {t + 1}.")
+        return moved[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """One run of `system`: the `data` it gave and its true `states` (time, state)."""
+
+    data: Series
+    states: np.ndarray
+    system: System
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice) -> "Simulation":
+        return Simulation(self.data[rows], self.states[rows], self.system)
+
+    def __repr__(self) -> str:
+        return f"Simulation({self.system.name!r}, {self.data})"

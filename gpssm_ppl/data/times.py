@@ -1,0 +1,167 @@
+"""Even time grids: finding the step of a set of times, placing them on it, and continuing it.
+
+Times are numbers, dates, periods or durations. The step is the lower quartile of the gaps
+between them, so that absent steps and a stray time off the grid can be told apart.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.frequencies import to_offset
+
+from gpssm_ppl.data.limits import LIMITS, check_count
+
+# A number, a pandas offset or a Timedelta, to suit the times. None for a single date.
+Step = Any
+
+# Decimal times are rounded when written, so they may miss the grid by this share of a step.
+ROUNDING = 0.05
+MONTHLY_OFFSETS = (
+    pd.offsets.MonthBegin,
+    pd.offsets.MonthEnd,
+    pd.offsets.BMonthBegin,
+    pd.offsets.BMonthEnd,
+)
+
+
+def steps_from(start: Any, step: Step, count: int, name: Any = None) -> pd.Index:
+    """`count` times, `step` apart, of which the first is `start`."""
+    if isinstance(start, pd.Timestamp):
+        return pd.date_range(start, periods=count, freq=step, name=name)
+    if isinstance(start, pd.Timedelta):
+        return pd.timedelta_range(start, periods=count, freq=step, name=name)
+    if isinstance(start, pd.Period):
+        ordinals = start.ordinal + step * np.arange(count)
+        return pd.PeriodIndex.from_ordinals(ordinals, freq=start.freq, name=name)
+    if isinstance(start, int | np.integer) and isinstance(step, int):
+        return pd.RangeIndex(start, int(start) + step * count, step, name=name)
+    return pd.Index(start + step * np.arange(count), name=name)
+
+
+def place_on_grid(times: pd.Index, step: Step = None) -> tuple[pd.Index, np.ndarray, Step]:
+    """Return the even grid that spans `times`, the row of each time on it, and the step."""
+    times = _checked(times)
+    ordered = times.sort_values()
+    step = _find_step(ordered) if step is None else _given_step(ordered, step)
+    if len(times) == 1:
+        return times, np.zeros(1, int), step
+    grid = _grid(ordered, step)
+    if grid.dtype.kind == "f":
+        rows = grid.get_indexer(times, method="nearest", tolerance=ROUNDING * step)
+    else:
+        rows = grid.get_indexer(times)
+    stray = (rows < 0) | pd.Index(rows).duplicated()
+    if stray.any():
+        raise ValueError(
+            f"The times are irregular: {times[stray].min()} is not a whole number of steps of "
+            f"{getattr(step, 'freqstr', step)} after {ordered[0]}. Correct it, resample the data "
+            "to even steps, or give the true spacing with step=."
+        )
+    # Decimal times that were given keep their own digits.
+    return (ordered if grid.dtype.kind == "f" and len(grid) == len(times) else grid), rows, step
+
+
+def _checked(times: pd.Index) -> pd.Index:
+    if times.inferred_type in ("date", "datetime"):
+        times = pd.DatetimeIndex(times)
+    numeric = times.dtype.kind in "iuf"
+    if not numeric and not isinstance(times, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+        raise ValueError(
+            f"The index must hold numbers, dates, periods or durations, but starts with "
+            f"{times[0]!r}. Convert it with pandas.to_datetime, or drop it with reset_index."
+        )
+    unknown = ~np.isfinite(times.to_numpy(float, na_value=np.nan)) if numeric else times.isna()
+    if unknown.any():
+        raise ValueError(f"The time of row {unknown.argmax()} is missing. Fill it or drop the row.")
+    if numeric:
+        values = times.to_numpy()
+        whole = (values % 1 == 0).all() and np.abs(values).max() < 2**63
+        times = pd.Index(values.astype(np.int64 if whole else np.float64), name=times.name)
+    if times.has_duplicates:
+        raise ValueError(
+            f"The time {times[times.duplicated()][0]} is repeated. Keep one row for each time, "
+            "or, if the table holds several sequences, name their column with group=."
+        )
+    return times
+
+
+def _given_step(times: pd.Index, step: Step) -> Step:
+    dated = isinstance(times, pd.DatetimeIndex)
+    try:
+        if dated or isinstance(times, pd.TimedeltaIndex):
+            parsed = to_offset(step) if dated else pd.Timedelta(step)
+        else:
+            parsed = int(float(step)) if float(step).is_integer() else float(step)
+        if times[0] < times[0] + parsed:
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    example = "0.5 or 2" if times.dtype.kind in "if" else "'15min', 'D' or 'MS' (2 for periods)"
+    raise ValueError(f"step must be a positive spacing such as {example}, got {step!r}.")
+
+
+def _usual_gap(ticks: Any) -> Any:
+    return np.quantile(np.diff(ticks), 0.25, method="lower").item()
+
+
+def _find_step(times: pd.Index) -> Step:
+    if isinstance(times, pd.DatetimeIndex | pd.TimedeltaIndex):
+        if times.freq is not None or len(times) == 1:
+            return times.freq
+        gap = pd.Timedelta(_usual_gap(times.asi8), unit=times.unit)
+        return (isinstance(times, pd.DatetimeIndex) and _calendar_step(times)) or to_offset(gap)
+    if len(times) == 1:
+        return 1
+    if isinstance(times, pd.PeriodIndex):
+        return _usual_gap(times.asi8)
+    step = _usual_gap(times)
+    if times.dtype.kind == "i":
+        return step
+    # Averaging, first over single steps and then over the whole span, undoes rounding.
+    gaps = np.diff(times)
+    counts = np.rint(gaps / gaps[np.rint(gaps / step) == 1].mean())
+    average = float(gaps.sum() / counts.sum())
+    on_grid = np.abs(gaps / average - counts).max() <= 2 * ROUNDING and counts.all()
+    return average if on_grid else step
+
+
+def _calendar_step(times: pd.DatetimeIndex) -> Step:
+    """The step in months or days, whose length varies, or None if the times of day differ."""
+    clock = times.tz_localize(None)
+    days = clock.normalize()
+    if (clock - days).nunique() > 1 or days.has_duplicates:
+        return None
+    months = _usual_gap(days.year * 12 + days.month)
+    if months:
+        for offset in MONTHLY_OFFSETS:
+            if all(map(offset().is_on_offset, days)):
+                return offset(months)
+        if days.day.nunique() == 1:
+            return pd.DateOffset(months=months)
+    gap = _usual_gap((days - days[0]).days)
+    passes_weekend = (days[-1] - days[0]).days + days[0].dayofweek > 6
+    if gap == 1 and passes_weekend and days.dayofweek.max() < 5:
+        return pd.offsets.BDay()
+    return pd.offsets.Day(gap)
+
+
+def _grid(times: pd.Index, step: Step) -> pd.Index:
+    first, last = times[0], times[-1]
+    if isinstance(times, pd.PeriodIndex):
+        count = (last.ordinal - first.ordinal) / step
+    elif times.dtype.kind in "if":
+        count = (last - first) / step
+    else:
+        count = (last - first) / ((first + 5 * step - first) / 5)
+    if count > 1.1 * LIMITS["rows"]:
+        raise ValueError(
+            f"The times from {first} to {last} span about {count:,.0f} steps, but rows must be "
+            f"at most {LIMITS['rows']:,}. Look for a mistyped time."
+        )
+    if isinstance(times, pd.DatetimeIndex):
+        grid = pd.date_range(first, last, freq=step, name=times.name)
+    else:
+        grid = steps_from(first, step, round(count) + 1, times.name)
+    check_count("rows", len(grid), minimum=0)
+    return grid.astype(float) if times.dtype.kind == "f" else grid
