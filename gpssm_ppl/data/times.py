@@ -140,8 +140,8 @@ def _calendar_step(times: pd.DatetimeIndex) -> Step:
         if days.day.nunique() == 1:
             return pd.DateOffset(months=months)
     gap = _usual_gap((days - days[0]).days)
-    passes_weekend = (days[-1] - days[0]).days + days[0].dayofweek > 6
-    if gap == 1 and passes_weekend and days.dayofweek.max() < 5:
+    passes_weekend = (days[-1] - days[0]).days + days[0].day_of_week > 6
+    if gap == 1 and passes_weekend and days.day_of_week.max() < 5:
         return pd.offsets.BDay()
     return pd.offsets.Day(gap)
 

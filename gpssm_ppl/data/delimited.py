@@ -1,0 +1,197 @@
+"""The cells of a delimited text file: finding its separator, its header and its rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from gpssm_ppl.data.cells import MISSING
+from gpssm_ppl.data.files import FilePath
+from gpssm_ppl.data.limits import LIMITS, check_memory
+
+Column = str | int
+SEPARATORS = ("\t", ";", "|", ",", " ")
+# The header is sought, and the separator judged, within this many lines.
+HEAD_LINES = 500
+# A number, a date or a time of day, in any spelling.
+VALUE = re.compile(r"[+−-]?[.,]?\d[\d.,:/+\sTZeE-]*")
+
+
+class Layout(NamedTuple):
+    separator: str
+    names: list[str]
+    first_row: int  # lines before the data
+
+
+def name_key(name: object) -> str:
+    """A name without its case, stray spaces, or the apostrophe that guards it in spreadsheets."""
+    return " ".join(str(name).lstrip("'").split()).casefold()
+
+
+def find_column(names: Sequence[object], column: Column) -> tuple[int, str]:
+    """The position of a column given by name or by number from 0, and what to call it."""
+    exact = [place for place, name in enumerate(names) if name == column]
+    places = exact or [
+        place for place, name in enumerate(names) if name_key(name) == name_key(column)
+    ]
+    if len(places) > 1:
+        raise ValueError(f"Columns {places} are all named {column!r}. Choose one by its number.")
+    if places:
+        return places[0], str(column).strip()
+    if str(column).isdecimal() and int(column) < len(names):
+        return int(column), str(names[int(column)]).strip() or str(column)
+    shown = ", ".join(repr(str(name)[:60]) for name in names[:60])
+    raise ValueError(
+        f"There is no column {column!r}. The columns are {shown} (numbers 0 to {len(names) - 1})."
+    )
+
+
+def read_cells(
+    path: FilePath, columns: Sequence[Column], separator: str | None, header: bool | None, skip: int
+) -> tuple[pd.DataFrame, str]:
+    """The text of `columns` by line number, and the separator."""
+    if separator is not None and len(separator) != 1:
+        raise ValueError(f"separator must be one character, got {separator!r}.")
+    lines = _read_lines(Path(path).expanduser(), skip)
+    head, separators = lines[:HEAD_LINES], [separator] if separator else SEPARATORS
+    names = [column for column in columns if not str(column).isdecimal()]
+    layout = _layout_by_names(head, separators, names) if names and header is not False else None
+    layout = layout or _layout_by_values(head, separators, header)
+    places, labels = zip(*(find_column(layout.names, column) for column in columns), strict=True)
+    rows = {line: [row[place] for place in places] for line, row in _data_rows(lines, layout, skip)}
+    cells = pd.DataFrame(list(rows.values()), pd.Index(rows, name="Line"), list(labels), object)
+    return cells, layout.separator
+
+
+def _read_lines(path: Path, skip: int) -> list[str]:
+    if isinstance(skip, bool) or not isinstance(skip, int) or skip < 0:
+        raise ValueError(f"skip_rows must be a whole number of zero or more, got {skip!r}.")
+    check_memory("Reading it", 2 * path.stat().st_size)
+    most = LIMITS["rows"] + HEAD_LINES
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = list(islice(file, skip, skip + most + 1))
+    except UnicodeDecodeError:
+        raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    if len(lines) > most:
+        raise ValueError(f"The file is longer than the limit of {LIMITS['rows']:,} rows.")
+    return lines
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _head_rows(head: Sequence[str], separator: str) -> dict[int, list[str]]:
+    """Lines that hold something, split one by one so that a stray quote in a title is harmless."""
+    rows = (next(_split([line.removeprefix("# ")], separator), []) for line in head)
+    return {at: [cell.strip() for cell in row] for at, row in enumerate(rows) if _width(row)}
+
+
+def _width(row: Sequence[str]) -> int:
+    """The number of cells, less empty ones at the end."""
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return width
+
+
+def _layout_by_names(
+    head: Sequence[str], separators: Sequence[str], names: Sequence[Column]
+) -> Layout | None:
+    """The line that holds all `names` and best matches the width of the rows below it."""
+    wanted = set(map(name_key, names))
+    ranked = []
+    for separator in separators:
+        rows = _head_rows(head, separator)
+        for at, row in rows.items():
+            if wanted <= set(map(name_key, row)):
+                below = [other for line, other in rows.items() if line > at][:20]
+                matches = [_width(other) <= _width(row) <= len(other) for other in below]
+                share = round(sum(matches) / max(len(matches), 1))
+                rank = (share, not head[at].startswith("# "), _width(row), -at)
+                ranked.append((rank, Layout(separator, row[: _width(row)], at + 1)))
+    return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+
+def _is_value(cell: str) -> bool:
+    return bool(VALUE.fullmatch(cell)) or cell.lower() in MISSING
+
+
+def _layout_by_values(
+    head: Sequence[str], separators: Sequence[str], header: bool | None
+) -> Layout:
+    """Data start at the first row of values, and a row of text above that is the header."""
+    head = ["" if line.startswith("#") and line[1:4] != "N/A" else line for line in head]
+    if not any(map(str.strip, head)):
+        raise ValueError("The file has no rows of data.")
+    separator = next((mark for mark in separators if _divides(head, mark)), separators[0])
+    rows = _head_rows(head, separator)
+    body = list(rows.values())[len(rows) // 2 :]
+    counts = Counter(place for row in body for place, cell in enumerate(row) if _is_value(cell))
+    numeric = {place for place, count in counts.items() if 2 * count >= len(body)}
+
+    def values_in(row: list[str]) -> list[bool]:
+        return [_is_value(cell) for place, cell in enumerate(row) if cell and place in numeric]
+
+    first = next((at for at, row in rows.items() if set(values_in(row)) == {True}), None)
+    if first is None:
+        raise ValueError("The file has no rows of numbers. Check it, or give separator=.")
+    width = max(map(_width, body))
+    above = max((at for at in rows if at < first and len(rows[at]) >= width), default=None)
+    mixed = above is not None and any(values_in(rows[above]))
+    if mixed and header is None:
+        raise ValueError(
+            f"The row {head[above or 0].strip()[:60]!r} mixes text and numbers. Say whether it "
+            "names the columns with header=True or header=False, or pass it with skip_rows=."
+        )
+    if header is False or (above is None and not header):
+        start = above if mixed and above is not None else first
+        return Layout(separator, [str(place) for place in range(width)], start)
+    at = first if above is None else above
+    return Layout(separator, rows[at][: max(width, _width(rows[at]))], at + 1)
+
+
+def _divides(head: Sequence[str], separator: str) -> bool:
+    widths = [len(row) for row in _head_rows(head, separator).values()]
+    if separator == "," and sum(bool(re.search(r"\d,\d+ +-?\d", line)) for line in head) > 1:
+        return False  # decimal commas between runs of spaces
+    return 2 * sum(width > 1 for width in widths) > len(widths)
+
+
+def _data_rows(lines: list[str], layout: Layout, skip: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its line number, padded to the header's width."""
+    separator, names, start = layout
+    width, end = len(names), len(lines)
+    while end > start and not lines[end - 1].strip().strip(f'{separator}" '):
+        end -= 1
+    reader = _split(lines[start:end], separator)
+    done = start
+    for row in reader:
+        text, line = lines[done], skip + done + 1
+        previous, done = done, start + reader.line_num  # type: ignore[attr-defined]
+        if done - previous > 1 and "".join(lines[previous:done]).count('"') % 2:
+            raise ValueError(f"Line {line} opens a quotation mark that is never closed.")
+        if text.startswith("# ") or (text.startswith("#") and len(row) < width):
+            continue
+        if not row or (len(row) == 1 and not text.strip()):
+            if width == 1:
+                raise ValueError(
+                    f"Line {line} is blank, which in a file of one column may be a missing value "
+                    "or nothing. Write NA there, or delete the line."
+                )
+            continue
+        # Runs of spaces cannot show which cell a short row lacks.
+        if len(row) != width and (_width(row) > width or separator == " "):
+            raise ValueError(
+                f"Line {line} has {_width(row)} cells separated by {separator!r}, but the table "
+                f"has {width} columns. Correct the line, or give separator=."
+            )
+        yield line, row + [""] * (width - len(row))

@@ -1,0 +1,15 @@
+"""Real data that ship with the package."""
+
+from importlib.resources import as_file, files
+
+from gpssm_ppl.data.series import Series
+from gpssm_ppl.data.tables import read_csv
+
+
+def sunspots() -> Series:
+    """Yearly sunspot numbers from 1700 to 2008, indexed by year.
+
+    Public-domain data from the US National Geophysical Data Center, as carried by statsmodels.
+    """
+    with as_file(files("gpssm_ppl.data") / "sunspots.csv") as path:
+        return read_csv(path, "sunspots", time="year")
