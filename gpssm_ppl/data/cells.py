@@ -29,6 +29,7 @@ DATES = [
     "%b %d, %Y",
     "%B %d, %Y",
 ]
+DATES.remove("%y.%m.%d")  # it would put every 31.01.24 in doubt
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 
 
@@ -89,7 +90,9 @@ def _find_decimal(text: pd.Series, semicolons: bool) -> str:
     last_marks = text[~unclear].str.extract(r"([.,])\d*(?:[eE][+-]?\d+)?$")[0].value_counts()
     if len(last_marks):
         decimal = last_marks.index[0]
-        doubtful = unclear & ~text.str.contains(decimal, regex=False)
+        # A cell with both marks, such as 1,234.5, shows that this column groups its thousands.
+        grouped = text.str.contains(r"\..*,|,.*\.").any()
+        doubtful = unclear & ~text.str.contains(decimal, regex=False) & (not grouped)
     elif semicolons and not text.str.contains(".", regex=False).any():
         return ","
     else:
@@ -161,6 +164,10 @@ def _read_dates(text: pd.Series, formats: Sequence[str]) -> pd.Index:
 
 
 def _parse_dates(text: pd.Series, date_format: str) -> pd.Series:
-    # A change of clocks gives one column several offsets from UTC.
-    offsets = text.str.extract(r":\d\d(?:\.\d+)? ?(Z|[+-]\d\d:?\d*)$")[0]
-    return pd.to_datetime(text, format=date_format, errors="coerce", utc=offsets.nunique() > 1)
+    # A change of clocks gives one column several offsets from UTC. Daily rows are then even by
+    # the local clock, and faster ones by UTC.
+    parts = text.str.extract(r"(\d\d:\d\d(?::\d\d)?)(?:\.\d+)? ?(Z|[+-]\d\d:?\d*)$")
+    clocks, offsets = parts.nunique()
+    if offsets > 1 and clocks == 1 and date_format == "ISO8601":
+        text, offsets = text.str[: len("2024-01-31 00:00")], 0
+    return pd.to_datetime(text, format=date_format, errors="coerce", utc=bool(offsets > 1))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import pandas as pd
 
@@ -20,6 +21,8 @@ SEPARATORS = ("\t", ";", "|", ",", " ")
 HEAD_LINES = 500
 # A number, a date or a time of day, in any spelling.
 VALUE = re.compile(r"[+−-]?[.,]?\d[\d.,:/+\sTZeE-]*")
+# Numbers between runs of spaces, where any comma is a decimal mark.
+SPACED_NUMBERS = re.compile(r"-?\d+(,\d+)?( +-?\d+(,\d+)?)+")
 
 
 class Layout(NamedTuple):
@@ -30,7 +33,7 @@ class Layout(NamedTuple):
 
 def name_key(name: object) -> str:
     """A name without its case, stray spaces, or the apostrophe that guards it in spreadsheets."""
-    return " ".join(str(name).lstrip("'").split()).casefold()
+    return " ".join(normalize("NFKC", str(name)).lstrip("'").split()).casefold()
 
 
 def find_column(names: Sequence[object], column: Column) -> tuple[int, str]:
@@ -44,7 +47,8 @@ def find_column(names: Sequence[object], column: Column) -> tuple[int, str]:
     if places:
         return places[0], str(column).strip()
     if str(column).isdecimal() and int(column) < len(names):
-        return int(column), str(names[int(column)]).strip() or str(column)
+        name = names[int(column)]
+        return int(column), str(name if name != "" and names.count(name) == 1 else column).strip()
     shown = ", ".join(repr(str(name)[:60]) for name in names[:60])
     raise ValueError(
         f"There is no column {column!r}. The columns are {shown} (numbers 0 to {len(names) - 1})."
@@ -52,13 +56,20 @@ def find_column(names: Sequence[object], column: Column) -> tuple[int, str]:
 
 
 def read_cells(
-    path: FilePath, columns: Sequence[Column], separator: str | None, header: bool | None, skip: int
+    path: FilePath,
+    columns: Sequence[Column],
+    separator: str | None,
+    header: bool | None,
+    skip: int,
+    decimal: str | None,
 ) -> tuple[pd.DataFrame, str]:
     """The text of `columns` by line number, and the separator."""
     if separator is not None and len(separator) != 1:
         raise ValueError(f"separator must be one character, got {separator!r}.")
     lines = _read_lines(Path(path).expanduser(), skip)
     head, separators = lines[:HEAD_LINES], [separator] if separator else SEPARATORS
+    if separator is None and decimal == "," and not any('"' in line for line in head):
+        separators = [mark for mark in SEPARATORS if mark != ","]
     names = [column for column in columns if not str(column).isdecimal()]
     layout = _layout_by_names(head, separators, names) if names and header is not False else None
     layout = layout or _layout_by_values(head, separators, header)
@@ -152,6 +163,13 @@ def _layout_by_values(
             f"The row {head[above or 0].strip()[:60]!r} mixes text and numbers. Say whether it "
             "names the columns with header=True or header=False, or pass it with skip_rows=."
         )
+    titled = above is None and first > min(rows)
+    pairs = width == 2 and all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body)
+    if titled and pairs and separator == "," and len(separators) > 1:
+        raise ValueError(
+            f"A row such as {head[first].strip()!r} may be two numbers or one with a decimal "
+            "comma. Say which with separator=',' or decimal=','."
+        )
     if header is False or (above is None and not header):
         start = above if mixed and above is not None else first
         return Layout(separator, [str(place) for place in range(width)], start)
@@ -161,8 +179,8 @@ def _layout_by_values(
 
 def _divides(head: Sequence[str], separator: str) -> bool:
     widths = [len(row) for row in _head_rows(head, separator).values()]
-    if separator == "," and sum(bool(re.search(r"\d,\d+ +-?\d", line)) for line in head) > 1:
-        return False  # decimal commas between runs of spaces
+    if separator == "," and any(SPACED_NUMBERS.fullmatch(line.strip()) for line in head):
+        return False
     return 2 * sum(width > 1 for width in widths) > len(widths)
 
 

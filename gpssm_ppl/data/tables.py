@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.data.cells import as_text, read_numbers, read_times, refuse
-from gpssm_ppl.data.delimited import Column, find_column, read_cells
+from gpssm_ppl.data.delimited import Column, find_column, name_key, read_cells
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Series
@@ -148,7 +148,9 @@ def _read_file(
     path: FilePath, request: _Request, separator: str | None, header: bool | None, skip_rows: int
 ) -> Any:
     with _blaming(path):
-        cells, separator = read_cells(path, request.columns, separator, header, skip_rows)
+        cells, separator = read_cells(
+            path, request.columns, separator, header, skip_rows, request.decimal
+        )
         if request.time is not None or request.group is not None:
             cells = cells[(cells != "").any(axis=1)]
         return _build(cells, request, pd.RangeIndex(len(cells)), semicolons=separator == ";")
@@ -212,5 +214,12 @@ def _groups(labels: pd.Series) -> Iterator[tuple[object, np.ndarray]]:
     if (text == "").any():
         refuse(text, text == "", "but every row needs a group. Fill it in or delete the row.")
     codes, names = pd.factorize(text if pd.api.types.is_string_dtype(labels) else labels)
+    if (alike := names.map(name_key).duplicated()).any():
+        refuse(
+            text,
+            codes == alike.argmax(),
+            "which differs from an earlier group only in letter case or spacing. Spell the two "
+            "alike if they are one sequence, or rename one.",
+        )
     rows = pd.Series(codes).groupby(codes).indices
     return ((name, rows[code]) for code, name in enumerate(names.tolist()))
