@@ -9,6 +9,7 @@ LIMITS = {
     "state_dim": 20,
     "outputs": 50,
     "inputs": 50,
+    "input_lags": 100,
     "num_inducing": 500,
     "horizon": 1_000_000,
     "draws": 100_000,
@@ -36,3 +37,9 @@ def check_memory(what: str, num_bytes: float) -> None:
             f"{what} would need about {num_bytes / 1e9:,.1f} GB of memory, "
             f"but this machine has {total / 1e9:,.1f} GB."
         )
+
+
+def check_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
+        raise ValueError(f"seed must be a whole number from 0 up, got {seed!r}.")
+    return int(seed)

@@ -1,0 +1,1 @@
+"""Binding a model to data, running a backend, and the fit that users hold."""

@@ -1,0 +1,1 @@
+"""The NumPyro model and the Gaussian-process algebra under it."""

@@ -1,0 +1,1 @@
+"""Filtering and forecasting, written once for every backend."""

@@ -1,0 +1,182 @@
+"""Fits as netCDF files. Loading reads numbers and text, and runs no code from the file.
+
+The root's `format_version` names the layout. The variable `description` holds JSON for the whole
+fit, in which {"array": name} stands for a variable of the file.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import xarray as xr
+
+from gpssm_ppl import __version__
+from gpssm_ppl.data.files import FilePath, atomic_path
+from gpssm_ppl.data.series import Series
+from gpssm_ppl.fitting.result import Fit
+from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.models.batch import Scaling, Units
+from gpssm_ppl.models.binding import Affine, Binding, Start
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.runtime import in_float64
+from gpssm_ppl.models.state_space import Gaussian
+
+FORMAT_VERSION = 1
+RECORDS = {kind.__name__: kind for kind in (Binding, Scaling, Units, Affine, Gaussian, Start)}
+OWN_FUNCTION = "own function"
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray], name: str) -> Any:
+    """JSON for `value`, with its arrays moved to `arrays` under names that follow their place."""
+    if type(value).__name__ in RECORDS:
+        return {"record": type(value).__name__, "fields": _encode(value._asdict(), arrays, name)}
+    if isinstance(value, dict):
+        return {"dict": {k: _encode(v, arrays, f"{name}.{k}") for k, v in value.items()}}
+    if isinstance(value, list | tuple):
+        return [_encode(item, arrays, f"{name}.{place}") for place, item in enumerate(value)]
+    if not hasattr(value, "shape"):
+        return value
+    if not value.shape:
+        return value.item()
+    name = name.replace("/", "_") + "_" * (name in arrays)
+    arrays[name] = np.asarray(value)
+    return {"array": name}
+
+
+def _decode(value: Any, arrays: xr.Dataset) -> Any:
+    match value:
+        case {"record": kind, "fields": content}:
+            return RECORDS[kind](**_decode(content, arrays))
+        case {"dict": content}:
+            return {key: _decode(item, arrays) for key, item in content.items()}
+        case {"array": name}:
+            return arrays[name].to_numpy()
+        case list():
+            return [_decode(item, arrays) for item in value]
+    return value
+
+
+def _describe_series(series: Series) -> dict[str, Any]:
+    index, step = series.index, series.step
+    if type(step) is pd.DateOffset:
+        step = dict(step.kwds)
+    elif isinstance(step, pd.offsets.BaseOffset | pd.Timedelta):
+        step = getattr(step, "freqstr", str(step))
+    plain = isinstance(series.name, str | int | float | np.number | None)
+    return {
+        "y": series.y,
+        "u": series.u,
+        "output_names": series.output_names,
+        "input_names": series.input_names,
+        "name": series.name if plain else str(series.name),
+        "step": step,
+        "times": index.to_numpy() if index.dtype.kind in "iuf" else index.asi8,
+        "time_type": str(index.dtype),
+        "time_name": None if index.name is None else str(index.name),
+    }
+
+
+def _rebuild_series(
+    times: np.ndarray, time_type: str, time_name: Any, step: Any, **rest: Any
+) -> Series:
+    if time_type.startswith("period"):
+        index = pd.PeriodIndex.from_ordinals(times, freq=time_type[7:-1])
+    else:
+        index = pd.Index(times, dtype=time_type)
+    step = pd.DateOffset(**step) if isinstance(step, dict) else step
+    return Series(index=index.rename(time_name), step=step, **rest)
+
+
+def _describe_prior(prior: Any) -> Any:
+    """A NumPyro distribution by name and parameters. Others are noted by name only."""
+    if not isinstance(prior, dist.Distribution):
+        return prior
+    arguments = {name: getattr(prior, name) for name in prior.arg_constraints}
+    if isinstance(prior, dist.LKJCholesky):
+        arguments["dimension"] = prior.dimension
+    if isinstance(prior, dist.ExpandedDistribution | dist.Independent):
+        return _describe_prior(prior.base_dist)
+    if hasattr(prior, "base_dist") and "Truncated" in type(prior).__name__:
+        arguments["base_dist"] = _describe_prior(prior.base_dist)
+    return {"distribution": type(prior).__name__, "arguments": arguments}
+
+
+def _rebuild_prior(described: Any) -> Any:
+    if not isinstance(described, dict):
+        return described
+    kind = getattr(dist, described["distribution"], None)
+    arguments = {name: _rebuild_prior(value) for name, value in described["arguments"].items()}
+    if not (isinstance(kind, type) and issubclass(kind, dist.Distribution)):
+        raise TypeError(described["distribution"])
+    return kind(**arguments)
+
+
+def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
+    model, arrays = fit.model, {}  # type: ignore[var-annotated]
+    content = {
+        "backend": fit.backend,
+        "seconds": fit.seconds,
+        "data": [_describe_series(series) for series in fit.data],
+        "settings": model.settings | ({"mean": OWN_FUNCTION} if callable(model.mean) else {}),
+        "priors": {name: _describe_prior(prior) for name, prior in model.priors.items()},
+        "unsaved_priors": model.unsaved_priors,
+        "binding": model.binding,
+        "start": model.start,
+        "posterior": {f.name: getattr(fit.posterior, f.name) for f in fields(Posterior)[1:]},
+    }
+    description = json.dumps(_encode(content, arrays, "fit"), default=str)
+    arrays["description"] = np.frombuffer(description.encode(), np.uint8)
+    variables = {name: ([f"{name}:{i}" for i in range(a.ndim)], a) for name, a in arrays.items()}
+    attrs = {"format_version": FORMAT_VERSION, "written_by": f"gpssm_ppl {__version__}"}
+    with atomic_path(path, overwrite) as temporary:
+        dataset = xr.Dataset(variables, attrs=attrs)
+        # Checksums make a damaged array an error on loading, and not a wrong number.
+        checked = {name: {"fletcher32": True} for name, array in arrays.items() if array.size}
+        dataset.to_netcdf(temporary, engine="h5netcdf", encoding=checked)
+
+
+@in_float64
+def load(path: FilePath, *, mean: Callable | None = None) -> Fit:
+    """Read a saved fit. Code is never saved, so pass `mean` again if the model had its own."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no fit file {path}.")
+    damaged = f"{path} is damaged, or is not a fit saved by gpssm_ppl"
+    try:
+        dataset = xr.load_dataset(path, engine="h5netcdf")
+        version = int(dataset.attrs["format_version"])
+        if version <= FORMAT_VERSION:
+            content = _decode(json.loads(dataset["description"].to_numpy().tobytes()), dataset)
+            needs_mean = content["settings"]["mean"] == OWN_FUNCTION
+            if needs_mean == callable(mean):
+                return _rebuild(content, mean)
+    except (OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{damaged} ({error}).") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, from a newer gpssm_ppl. This one reads up to "
+            f"version {FORMAT_VERSION}: upgrade it."
+        )
+    if needs_mean:
+        raise ValueError(f"The model in {path} had its own mean function: pass it as mean=.")
+    raise ValueError(f"The model in {path} has a built-in mean, so leave out mean=.")
+
+
+def _rebuild(content: dict[str, Any], mean: Callable | None) -> Fit:
+    priors, unsaved = {}, list(content["unsaved_priors"])
+    for name, described in content["priors"].items():
+        try:
+            priors[name] = _rebuild_prior(described)
+        except TypeError:  # a prior made of code: prediction does not need it
+            unsaved.append(name)
+    model = GPSSM(**content["settings"] | ({"mean": mean} if mean else {}), priors=priors)
+    model = model.replace(
+        binding=content["binding"], start=content["start"], unsaved_priors=tuple(unsaved)
+    )
+    data = tuple(_rebuild_series(**series) for series in content["data"])
+    posterior = Posterior(model, **content["posterior"])
+    return Fit(content["backend"], posterior, data, content["seconds"])

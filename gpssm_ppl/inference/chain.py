@@ -1,0 +1,147 @@
+"""Gaussian Markov chains over a path of states:
+
+    x_t - m_t = G_t (x_{t-1} - m_{t-1}) + L_t ε_t,     ε_t ~ N(0, I),
+
+with G_t = 0 where a sequence begins. Any such Gaussian has a block-tridiagonal precision. In
+these coordinates its entropy is a sum over the L_t and its Fisher information is block diagonal.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.linalg import (
+    cholesky,
+    diagonal,
+    gram,
+    invert,
+    matmul,
+    matvec,
+    sandwich,
+    symmetrise,
+    transpose,
+)
+from gpssm_ppl.models.state_space import (
+    Gaussian,
+    StateSpace,
+    observed_precision,
+    or_initial,
+    step_inputs,
+)
+
+
+class Moments(NamedTuple):
+    mean: Any  # (time, state)
+    cov: Any  # (time, state, state)
+    cross_cov: Any  # Cov(x_t, x_{t-1}); zero where a sequence begins
+
+
+def run_forward(gain: Array, shocks: Array) -> Array:
+    """Solve z_t = G_t z_{t-1} + shock_t, for (time, state, column) shocks."""
+
+    def step(previous: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        current = matmul(row[0], previous) + row[1]
+        return current, current
+
+    return jax.lax.scan(step, jnp.zeros_like(shocks[0]), (gain, shocks))[1]
+
+
+def run_backward(gain: Array, shocks: Array) -> Array:
+    """The transpose of `run_forward`: z_t = G_{t+1}ᵀ z_{t+1} + shock_t."""
+    return run_forward(transpose(jnp.roll(gain, -1, 0))[::-1], shocks[::-1])[::-1]
+
+
+class Chain(NamedTuple):
+    mean: Any  # m: (time, state)
+    gain: Any  # G: (time, state, state)
+    factor: Any  # L: (time, state, state), lower triangular
+
+    @classmethod
+    def from_moments(cls, moments: Moments) -> "Chain":
+        previous = jnp.roll(moments.cov, 1, 0)
+        gain = matmul(moments.cross_cov, invert(previous)[0])
+        return cls(moments.mean, gain, cholesky(moments.cov - sandwich(gain, previous)))
+
+    def moments(self) -> Moments:
+        def step(previous: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            cov = sandwich(row[0], previous) + row[1]
+            return cov, cov
+
+        cov = jax.lax.scan(step, jnp.zeros_like(self.gain[0]), (self.gain, gram(self.factor)))[1]
+        return Moments(self.mean, cov, matmul(self.gain, jnp.roll(cov, 1, 0)))
+
+    def log_scales(self) -> Array:
+        """log det L_t at each time."""
+        return jnp.log(diagonal(self.factor)).sum(-1)
+
+    def entropies(self) -> Array:
+        """Each time's share of the entropy (Cundy's eq. 4.6)."""
+        return self.log_scales() + self.mean.shape[-1] / 2 * jnp.log(2 * jnp.pi * jnp.e)
+
+    def colour(self, noise: Array) -> Array:
+        """The path whose ε is `noise`."""
+        return self.mean + run_forward(self.gain, matmul(self.factor, noise[..., None]))[..., 0]
+
+    def whiten(self, path: Array) -> Array:
+        """The ε of a path."""
+        deviation = path - self.mean
+        shock = deviation - matvec(self.gain, jnp.roll(deviation, 1, 0))
+        return matvec(transpose(self.factor), matvec(invert(gram(self.factor))[0], shock))
+
+    def times_cov(self, columns: Array) -> Array:
+        """The whole path's covariance times (time, state, column) vectors."""
+        return run_forward(self.gain, matmul(gram(self.factor), run_backward(self.gain, columns)))
+
+
+class Linearised(NamedTuple):
+    """x_t ~ N(slope x_{t-1} + shift, precision⁻¹), times exp(informationᵀ x_t - ½ x_tᵀ seen x_t)."""
+
+    slope: Array
+    shift: Array
+    precision: Array
+    seen: Array
+    information: Array
+
+    def posterior(self) -> Chain:
+        """The exact smoother: one backward pass of information messages."""
+
+        def step(message: tuple[Array, Array], row: Linearised) -> tuple[tuple, tuple]:
+            seen, information = message[0] + row.seen, message[1] + row.information
+            cov = invert(row.precision + seen)[0]
+            gain = matmul(cov, matmul(row.precision, row.slope))
+            surprise = information - matvec(seen, row.shift)
+            earlier = symmetrise(matmul(transpose(gain), matmul(seen, row.slope)))
+            shift = row.shift + matvec(cov, surprise)
+            return (earlier, matvec(transpose(gain), surprise)), (gain, shift, cov)
+
+        nothing = jnp.zeros_like(self.seen[0]), jnp.zeros_like(self.information[0])
+        gain, shift, cov = jax.lax.scan(step, nothing, self, reverse=True)[1]
+        return Chain(run_forward(gain, shift[..., None])[..., 0], gain, cholesky(cov))
+
+
+def linearise_emission(system: StateSpace, batch: Batch, path: Array) -> tuple[Array, Array]:
+    """Each observation's precision and information about its state, linearised at `path`."""
+    output = system.emission.output(path)
+    slope = system.emission.slope(path, system.state_dim)
+    weighted = matmul(transpose(slope), observed_precision(output.cov, batch.observed)[0])
+    return matmul(weighted, slope), matvec(weighted, batch.y - output.mean + matvec(slope, path))
+
+
+def linearise(system: StateSpace, batch: Batch, path: Array) -> Linearised:
+    """The model with f and g replaced by their tangents along `path`."""
+    points = step_inputs(path, batch)
+    moved = system.transition.output(points)
+    slope = system.transition.slope(points, system.state_dim) * ~batch.first[:, None, None]
+    intercept = moved.mean - matvec(slope, jnp.roll(path, 1, 0))
+    shift, cov = or_initial(system, batch.first, Gaussian(intercept, moved.cov))
+    precision = jnp.eye(system.state_dim) / diagonal(cov)[..., None]
+    return Linearised(slope, shift, precision, *linearise_emission(system, batch, path))
+
+
+@jax.jit
+def colour_all(chain: Chain, noise: Array) -> Array:
+    """Paths for (draw, time, state) noise."""
+    return jax.vmap(chain.colour)(noise)

@@ -1,0 +1,118 @@
+"""Conditional sequential Monte Carlo with ancestor sampling.
+
+Lindsten, Jordan and Schön (2014), *Particle Gibbs with ancestor sampling*. One sweep is a Markov
+kernel on whole paths that leaves
+
+    p(x_0) Π_t N(x_t | m(x_{t-1}), V(x_{t-1})) exp(potential(x_{t-1})) p(y_t | x_t)
+
+invariant. The exact posterior has V = B + Q and no potential. Frigola's q*(x) has V = Q and the
+potential -½ tr(Q⁻¹ Var f). Particles are proposed given the coming observation, and ancestors are
+chosen by its predictive density. With a linear emission that is the fully adapted filter. With a
+GP emission the proposal uses g's tangent, and weights correct for it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.linalg import cholesky, diagonal, matmul, matvec, transpose
+from gpssm_ppl.models.state_space import (
+    Conditional,
+    Gaussian,
+    StateSpace,
+    log_normal,
+    observed_precision,
+    with_inputs,
+)
+
+
+class Randomness(NamedTuple):
+    """All that a sweep needs, drawn outside its loop, where drawing is far cheaper."""
+
+    shocks: Array  # (time, particle, state + output)
+    uniforms: Array  # (time + 1, particle)
+
+
+def randomness(key: Array, batch: Batch, state_dim: int, particles: int) -> Randomness:
+    time, outputs = batch.y.shape
+    first, second = jax.random.split(key)
+    return Randomness(
+        jax.random.normal(first, (time, particles, state_dim + outputs)),
+        jax.random.uniform(second, (time + 1, particles)),
+    )
+
+
+def _factor(
+    part: Conditional, points: Array, exact: bool, counted: Array
+) -> tuple[Gaussian, Array]:
+    """The output's Gaussian at each point, and the log potential that comes with it."""
+    if exact:
+        return part.output(points), jnp.zeros(len(points))
+    mean, variance = part.predict(points)
+    cov = jnp.broadcast_to(part.noise_cov, (len(points), *part.noise_cov.shape))
+    return Gaussian(mean, cov), -(counted * variance / diagonal(part.noise_cov)).sum(-1) / 2
+
+
+def _choose(log_weights: Array, uniforms: Array) -> Array:
+    """Indices drawn by inverting the weights' distribution function."""
+    count = len(log_weights)
+    totals = jnp.tri(count) @ jnp.exp(log_weights - log_weights.max())
+    return (uniforms[..., None] * totals[-1] > totals[:-1]).sum(-1)
+
+
+def sweep(
+    system: StateSpace, batch: Batch, reference: Array, random: Randomness, *, exact: bool
+) -> Array:
+    """A new path given the last one, which is kept as particle 0."""
+    size, emission = system.state_dim, system.emission
+
+    def step(carry: tuple[Array, Array], inputs: tuple) -> tuple[tuple, tuple]:
+        particles, log_weights = carry
+        row, kept, shocks, uniforms = inputs
+        moved, potential = _factor(
+            system.transition, with_inputs(particles, row.drive), exact, ~row.first
+        )
+        mean = jnp.where(row.first, system.initial.mean, moved.mean)
+        variance = jnp.where(row.first, diagonal(system.initial.cov), diagonal(moved.cov))
+        log_weights += potential
+
+        # y ≈ N(expected + slope (x - mean), noise), which is exact for a linear emission.
+        (expected, noise), _ = _factor(emission, mean, exact, row.observed)
+        slope = emission.slope(mean, size)
+        cross_cov = slope * variance[:, None]
+        predictive = Gaussian(expected, matmul(cross_cov, transpose(slope)) + noise)
+        gain = matmul(transpose(cross_cov), observed_precision(predictive.cov, row.observed)[0])
+
+        ancestors = _choose(log_weights + log_normal(row.y, predictive, row.observed), uniforms)
+        reaching = -(jnp.log(variance) + (kept - mean) ** 2 / variance).sum(-1) / 2
+        ancestors = ancestors.at[0].set(_choose(log_weights + reaching, uniforms[0]))
+        mean, variance, expected, noise, slope, gain = (
+            part[ancestors] for part in (mean, variance, expected, noise, slope, gain)
+        )
+
+        # Draw (x, y) from the prior and move x by the gain times the surprise (Matheron's rule).
+        deviation = jnp.sqrt(variance) * shocks[:, :size]
+        imagined = expected + matvec(slope, deviation) + matvec(cholesky(noise), shocks[:, size:])
+        particles = (mean + deviation + matvec(gain, row.y - imagined)).at[0].set(kept)
+
+        log_weights = jnp.zeros_like(log_weights)
+        if emission.gp is not None:
+            output, potential = _factor(emission, particles, exact, row.observed)
+            tangent = Gaussian(expected + matvec(slope, particles - mean), noise)
+            log_weights = log_normal(row.y, output, row.observed) + potential
+            log_weights -= log_normal(row.y, tangent, row.observed)
+        return (particles, log_weights), (particles, ancestors)
+
+    count = random.uniforms.shape[1]
+    start = jnp.zeros((count, size)), jnp.zeros(count)
+    rows = (batch, reference, random.shocks, random.uniforms[:-1])
+    (_, log_weights), history = jax.lax.scan(step, start, rows)
+
+    def trace_back(index: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return row[1][index], row[0][index]
+
+    last = _choose(log_weights, random.uniforms[-1, 0])
+    return jax.lax.scan(trace_back, last, history, reverse=True)[1]

@@ -1,0 +1,63 @@
+"""The table of backends."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from gpssm_ppl.inference import variational
+from gpssm_ppl.inference.posterior import Posterior
+
+
+class Backend(NamedTuple):
+    """`run(model, data, key, **options)` takes a bound model and a list of Series."""
+
+    run: Callable[..., Posterior]
+    closed_form: bool = False  # needs the squared-exponential kernel and a linear mean
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.run) or "").partition("\n")[0]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Each option's default."""
+        parameters = list(inspect.signature(self.run).parameters.values())[3:]
+        return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+    def check_options(self, name: str, options: Mapping[str, Any]) -> None:
+        """Refuse unknown options, and values of another kind than their defaults."""
+        parameters = inspect.signature(self.run).parameters.values()
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        for option, value in options.items():
+            if option not in self.options and not takes_any:
+                known = ", ".join(self.options) or "none"
+                raise ValueError(f"{name} has no option {option!r}. Its options: {known}.")
+            default = self.options.get(option)
+            if type(default) not in (int, float) or not default > 0:  # type: ignore[operator]
+                continue
+            kind, noun = (Integral, "whole number") if type(default) is int else (Real, "number")
+            if isinstance(value, bool) or not isinstance(value, kind) or not float(value) > 0:
+                raise ValueError(f"{name}'s {option} must be a positive {noun}, not {value!r}.")
+
+
+BACKENDS = {
+    "variational": Backend(variational.run, closed_form=True),
+}
+BASELINE_NAMES = ("constant", "linear", "gp-narx")
+
+
+def register_backend(name: str, run: Callable[..., Posterior], *, replace: bool = False) -> None:
+    """Make `run(model, data, key, **options) -> Posterior` available by name."""
+    if not isinstance(name, str) or not name or not callable(run):
+        raise ValueError("register_backend takes a name and then a function.")
+    if name in BASELINE_NAMES:
+        raise ValueError(f"{name!r} is the name of a baseline.")
+    if name in BACKENDS and not replace:
+        raise ValueError(f"There is already a backend {name!r}. Pass replace=True to replace it.")
+    BACKENDS[name] = Backend(run)
+
+
+def backends() -> dict[str, str]:
+    """Each backend's name and a line on what it is."""
+    return {name: backend.summary for name, backend in BACKENDS.items()}

@@ -1,0 +1,186 @@
+"""`variational`: a Gaussian Markov q(x) and the collapsed closed-form bound.
+
+Cundy (2017), *Investigating variational Gaussian process state-space models with Gaussian
+likelihood*, after a note by Rasmussen. It maximises
+
+    bound(q(x), Z, θ) + log p(θ)
+
+(see `bound`) over the chain's m, G and L, the inducing inputs and the hyperparameters. Steps on
+q(x) are natural gradients, accelerated by L-BFGS. With S the marginal covariances, the inverse
+Fisher information maps gradients to
+
+    δm = Cov(x) ∇m,     δG_t = L_t L_tᵀ ∇G_t S_{t-1}⁻¹,     δL_t = L_t Φ(L_tᵀ ∇L_t),
+
+where Φ keeps the lower triangle and halves the diagonal.
+
+It gives up the dependence between x and f, any shape but a Gaussian for x, and all uncertainty
+about θ.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gpssm_ppl.data.series import Data
+from gpssm_ppl.inference.bound import collapsed_bound, fixed_bound
+from gpssm_ppl.inference.chain import Chain
+from gpssm_ppl.inference.optimise import Maximum, maximise
+from gpssm_ppl.inference.posterior import Posterior, draw_paths
+from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.linalg import gram, invert, matmul, transpose
+from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.state_space import StateSpace
+
+import os
+
+KERNEL_STEP = float(
+    os.environ.get("KS", 0.02)
+)  # a first guess at the posterior variance of a log kernel hyperparameter
+INDUCING_STEP = float(os.environ.get("ZS", 0.1))  # and at that of a standardised inducing input
+
+
+class Position(NamedTuple):
+    """Everything that is optimised, in unconstrained coordinates."""
+
+    chain: Chain  # with the logarithm of each L's diagonal
+    free: dict[str, Any]
+    inducing: dict[str, Any]
+
+
+def to_unconstrained(chain: Chain) -> Chain:
+    on_diagonal = np.eye(chain.mean.shape[-1], dtype=bool)
+    factor = np.array(chain.factor)
+    factor[:, on_diagonal] = np.log(np.maximum(factor[:, on_diagonal], 1e-8))
+    return chain._replace(factor=factor)
+
+
+def to_chain(raw: Chain, batch: Batch) -> Chain:
+    identity = jnp.eye(raw.mean.shape[-1])
+    factor = jnp.tril(raw.factor, -1) + identity * jnp.exp(identity * raw.factor)
+    return Chain(raw.mean, raw.gain * ~batch.first[:, None, None], factor)
+
+
+@jax.jit
+def natural_gradient(batch: Batch, raw: Chain, gradient: Chain) -> Chain:
+    """The inverse Fisher information of q(x) times a gradient."""
+    chain = to_chain(raw, batch)
+    identity = jnp.eye(raw.mean.shape[-1])
+    stretch = jnp.where(identity, chain.factor, 1.0)  # dL / d raw
+    relative = matmul(transpose(chain.factor), gradient.factor / stretch)
+    previous_precision = invert(jnp.roll(chain.moments().cov, 1, 0))[0]
+    return Chain(
+        chain.times_cov(gradient.mean[..., None])[..., 0],
+        matmul(matmul(gram(chain.factor), gradient.gain), previous_precision),
+        matmul(chain.factor, jnp.tril(relative) * (1 - identity / 2)) / stretch,
+    )
+
+
+def objective(position: Position, model: GPSSM, batch: Batch) -> tuple[Array, dict[str, Any]]:
+    """The bound plus the log prior, in the data's units, and the quantities on the way to it."""
+    values, log_prior = model.constrain(position.free)
+    system = model.with_inducing(position.inducing).state_space(values)
+    chain = to_chain(position.chain, batch)
+    parts, means, factors = collapsed_bound(system, batch, chain)
+    bound = parts.total - (batch.observed * jnp.log(model.binding.scaling.y.scale)).sum()
+    found = {"bound": bound, "sites": values | means, "factors": factors, "chain": chain}
+    return bound + log_prior, found
+
+
+objective_and_gradient = jax.jit(jax.value_and_grad(objective, has_aux=True))
+
+
+def hyperparameter_steps(model: GPSSM, batch: Batch, sites: dict[str, Any]) -> dict[str, Any]:
+    """A first guess at each unconstrained hyperparameter's variance, given the states."""
+    counts = np.maximum(batch.observed.sum(0), 1)
+    noise = np.asarray(sites["observation_noise"]) / model.binding.scaling.y.scale
+    return dict.fromkeys(sites, KERNEL_STEP) | {
+        "process_noise": 0.5 / batch.length,
+        "observation_noise": 0.5 / counts,
+        "observation_correlation": 1 / batch.length,
+        "emission_matrix": (noise**2 / counts)[:, None],
+        "emission_offset": noise**2 / counts,
+    }
+
+
+def optimise(
+    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, move_inducing: bool = True
+) -> Maximum:
+    """Climb from the model's start, on a padded batch."""
+    free, chain = starting_point(model, batch)
+    start = Position(to_unconstrained(chain), free, model.binding.inducing)
+    on_device = jax.device_put((model, batch))
+    steps: dict[str, Any] = {}
+
+    def evaluate(position: Position) -> Any:
+        result = objective_and_gradient(position, *on_device)
+        steps.update(hyperparameter_steps(model, batch, result[0][1]["sites"]))
+        return result
+
+    def precondition(position: Position, gradient: Position) -> Position:
+        return Position(
+            natural_gradient(on_device[1], position.chain, gradient.chain),
+            {name: steps[name] * slope for name, slope in gradient.free.items()},
+            {name: move_inducing * INDUCING_STEP * z for name, z in gradient.inducing.items()},
+        )
+
+    return maximise(
+        evaluate,
+        start,
+        precondition,
+        max_iterations=max_iterations,
+        tolerance=tolerance,
+        label="bound",
+    )
+
+
+def run(
+    model: GPSSM,
+    data: Data,
+    key: Array,
+    *,
+    max_iterations: int = 2000,
+    tolerance: float = 2e-4,
+    move_inducing: bool = True,
+) -> Posterior:
+    """Cundy and Rasmussen's Gaussian Markov q(x), with the bound in closed form.
+
+    It has converged when 20 iterations gain less than `tolerance` nats for each time step.
+    """
+    batch = model.prepare(data)[1].padded()
+    best = optimise(model, batch, max_iterations, tolerance * batch.length, move_inducing)
+    return Posterior.from_point(
+        model.with_inducing(best.position.inducing),
+        best.extra["sites"],
+        draw_paths(best.extra["chain"], batch, host_rng(key)),
+        best.extra["factors"],
+        smoother="variational",
+        converged=best.converged,
+        iterations=len(best.trace) - 1,
+        objective_trace=best.trace,
+        diagnostics={"bound": float(best.extra["bound"])},
+    )
+
+
+@jax.jit
+@partial(jax.value_and_grad, has_aux=True)
+def _fixed_objective(raw: Chain, system: StateSpace, batch: Batch) -> tuple[Array, Chain]:
+    chain = to_chain(raw, batch)
+    return fixed_bound(system, batch, chain).total, chain
+
+
+def infer_states(system: StateSpace, batch: Batch, start: Chain) -> Chain:
+    """The q(x) of new data with the model held fixed: Cundy's second mode."""
+    return maximise(
+        lambda raw: _fixed_objective(raw, system, batch),
+        to_unconstrained(start),
+        partial(natural_gradient, batch),
+        max_iterations=500,
+        tolerance=1e-6 * batch.length,
+        label="bound",
+    ).extra

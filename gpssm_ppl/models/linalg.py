@@ -1,0 +1,88 @@
+"""Algebra for stacks of tiny matrices.
+
+A state has a handful of entries. At that size a LAPACK call costs more than the arithmetic, and
+it keeps XLA from compiling a scan into one loop, so these functions unroll over the last axes.
+"""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def transpose(matrix: Array) -> Array:
+    return jnp.swapaxes(matrix, -1, -2)
+
+
+def symmetrise(matrix: Array) -> Array:
+    return (matrix + transpose(matrix)) / 2
+
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.stack([matrix[..., i, i] for i in range(matrix.shape[-1])], -1)
+
+
+def diagonal_matrix(entries: Array) -> Array:
+    return entries[..., None] * jnp.eye(entries.shape[-1])
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    return matmul(matrix, vector[..., None])[..., 0]
+
+
+@jax.jit
+def matmul(left: Array, right: Array) -> Array:
+    if not 0 < left.shape[-1] <= 8:
+        return left @ right
+    terms = (left[..., :, k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
+    return reduce(jnp.add, terms)
+
+
+def sandwich(outer: Array, inner: Array) -> Array:
+    """outer @ inner @ outerᵀ."""
+    return matmul(matmul(outer, inner), transpose(outer))
+
+
+def gram(factor: Array) -> Array:
+    """factor @ factorᵀ."""
+    return matmul(factor, transpose(factor))
+
+
+@jax.jit
+def cholesky(matrix: Array) -> Array:
+    """The lower factor of a positive semi-definite matrix. Directions without variance get zero."""
+    size = matrix.shape[-1]
+    floor = 1e-14 * diagonal(matrix)
+    columns = []
+    for j in range(size):
+        pivot = matrix[..., j, j, None]
+        null = pivot <= floor[..., j, None]
+        scaled = matrix[..., j] * jax.lax.rsqrt(jnp.where(null, 1.0, pivot))
+        column = jnp.where(null | (jnp.arange(size) < j), 0.0, scaled)
+        matrix = matrix - column[..., :, None] * column[..., None, :]
+        columns.append(column)
+    return jnp.stack(columns, -1)
+
+
+@jax.custom_jvp
+@jax.jit
+def invert(matrix: Array) -> tuple[Array, Array]:
+    """The inverse and log-determinant of a positive definite matrix, by Gauss-Jordan sweeps."""
+    size = matrix.shape[-1]
+    log_det = jnp.zeros(matrix.shape[:-2])
+    for j in range(size):
+        unit = jnp.eye(size)[j]
+        pivot = matrix[..., j, j]
+        column = jnp.where(unit, -1.0, matrix[..., j])
+        outside = jnp.where(unit[:, None] + unit, 0.0, matrix)
+        matrix = outside - column[..., :, None] * column[..., None, :] / pivot[..., None, None]
+        log_det += jnp.log(pivot)
+    return -matrix, log_det
+
+
+@invert.defjvp
+def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    inverse, log_det = invert(*primals)
+    (change,) = tangents
+    return (inverse, log_det), (-sandwich(inverse, change), (inverse * change).sum((-1, -2)))

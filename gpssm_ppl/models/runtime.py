@@ -1,0 +1,53 @@
+"""JAX settings that hold inside the library's calls and leave the caller's alone."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from platformdirs import user_cache_path
+
+CACHE_BYTES = 500_000_000
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run `function` with 64-bit arithmetic, whatever the calling thread's setting."""
+
+    @wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def require_float64() -> None:
+    if not jax.enable_x64.value:
+        raise RuntimeError("A GP-SSM needs 64-bit arithmetic: call numpyro.enable_x64() first.")
+
+
+def host_rng(key: jax.Array) -> np.random.Generator:
+    """A NumPy generator seeded by a JAX key. Its draws need no compilation for a new shape."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def enable_compilation_cache(folder: str | None = None) -> None:
+    """Keep compiled code on disk, up to CACHE_BYTES, for this process and later ones.
+
+    This changes JAX's global settings, so only the command line and workers call it unasked. A
+    cache that JAX already has is kept. Call it before the first compilation.
+    """
+    if jax.config.jax_compilation_cache_dir:
+        return
+    path = user_cache_path("gpssm_ppl") / "compiled" if folder is None else Path(folder)
+    with suppress(OSError):  # a read-only home costs time and nothing else
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(path))
+        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,113 @@
+"""A stack of independent sparse Gaussian processes, one for each output.
+
+With inducing inputs Z, K = k(Z, Z) + nugget·I = L Lᵀ and amplitude s, the whitened inducing
+values are v ~ N(0, I) a priori, and (Cundy 2017, eqs. 2.21 and 2.22)
+
+    f(a) | v ~ N(φ(a)ᵀ v, B(a)),     φ(a) = s L⁻¹ k(Z, a),     B(a) = s² - φ(a)ᵀ φ(a).
+
+Under v ~ N(μ, Σ) the mean is k(a, Z) w and the variance s² - k(a, Z) W k(Z, a), where
+
+    w = s L⁻ᵀ μ,     W = s² L⁻ᵀ (I - Σ) L⁻¹.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from gpssm_ppl.models.kernels import correlation
+from gpssm_ppl.models.linalg import diagonal_matrix, transpose
+
+JITTER = 1e-6  # relative to the kernel's variance
+
+
+def inverse_factor(matrix: Array) -> tuple[Array, Array]:
+    """L⁻¹ and log det L, where matrix = L Lᵀ."""
+    factor = jnp.linalg.cholesky(matrix)
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
+    log_det = jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
+    return solve_triangular(factor, identity, lower=True), log_det
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseGP:
+    kernel: str = field(metadata={"static": True})
+    inducing: Array  # Z: (output, inducing, input)
+    lengthscale: Array  # (output, input)
+    amplitude: Array  # s: (output,)
+    whitener: Array  # s L⁻¹: (output, inducing, inducing)
+    weights: Array  # w: (output, inducing)
+    variance_weights: Array  # W: (output, inducing, inducing)
+
+    @classmethod
+    def prior(
+        cls, kernel: str, inducing: Array, lengthscale: Array, amplitude: Array, noise: Array
+    ) -> Self:
+        """The GP under v ~ N(0, I). `noise` is the variance of any noise on the inducing values."""
+        gram = correlation(kernel, inducing, inducing, lengthscale)
+        nugget = (JITTER + noise / amplitude**2)[:, None] * jnp.ones(gram.shape[-1])
+        whitener = amplitude[:, None, None] * inverse_factor(gram + diagonal_matrix(nugget))[0]
+        return cls(kernel, inducing, lengthscale, amplitude, whitener, 0 * nugget, 0 * gram)
+
+    def given(self, mean: Array, cov: Array | None = None) -> Self:
+        """The GP under v ~ N(mean, cov), or at the point v = mean."""
+        explained = self.whitener if cov is None else self.whitener - cov @ self.whitener
+        return replace(
+            self,
+            weights=jnp.einsum("oij,oi->oj", self.whitener, mean),
+            variance_weights=transpose(self.whitener) @ explained,
+        )
+
+    def correlations(self, points: Array) -> Array:
+        """k(points, Z): (output, point, inducing)."""
+        return correlation(self.kernel, points, self.inducing, self.lengthscale)
+
+    def features(self, points: Array) -> Array:
+        """φ(points): (output, point, inducing)."""
+        return self.correlations(points) @ transpose(self.whitener)
+
+    def predict(self, points: Array) -> tuple[Array, Array]:
+        """Mean and variance of f at (point, input) points, each (point, output)."""
+        near = self.correlations(points)
+        explained = ((near @ self.variance_weights) * near).sum(-1)
+        variance = jnp.maximum(self.amplitude**2 - explained.T, 0.0)
+        return (near * self.weights[:, None]).sum(-1).T, variance
+
+
+class Evidence(NamedTuple):
+    """What data say about v, as a log-likelihood: constant + linearᵀ v - ½ vᵀ quadratic v."""
+
+    constant: Array  # (output,)
+    linear: Array  # (output, inducing)
+    quadratic: Array  # (output, inducing, inducing)
+
+    def collapse(self) -> tuple[Array, Array, Array]:
+        """log ∫ likelihood(v) N(v | 0, I) dv, and the mean and covariance factor of v's posterior."""
+        inverse, log_det = inverse_factor(jnp.eye(self.linear.shape[-1]) + self.quadratic)
+        projected = jnp.einsum("oij,oj->oi", inverse, self.linear)
+        log_marginal = self.constant - log_det + (projected**2).sum(-1) / 2
+        return log_marginal.sum(), jnp.einsum("oij,oi->oj", inverse, projected), transpose(inverse)
+
+
+def point_evidence(
+    gp: SparseGP, points: Array, targets: Array, weight: Array, noise: Array, *, exact: bool
+) -> Evidence:
+    """The evidence of (point, output) targets = f(points) + N(0, noise), each counted by weight.
+
+    If `exact`, f's residual is integrated out and B adds to the noise. Otherwise the
+    log-likelihood is averaged over the residual, which costs the variational trace term B / 2Q.
+    """
+    features = gp.features(points)
+    residual = jnp.maximum(gp.amplitude**2 - (features**2).sum(-1).T, 0.0)
+    variance = noise + residual if exact else noise
+    squares = targets**2 if exact else targets**2 + residual
+    weighted = features * (weight / variance).T[..., None]
+    return Evidence(
+        -(weight * (jnp.log(2 * jnp.pi * variance) + squares / variance)).sum(0) / 2,
+        jnp.einsum("opi,po->oi", weighted, targets),
+        transpose(weighted) @ features,
+    )

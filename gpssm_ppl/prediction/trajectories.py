@@ -1,0 +1,78 @@
+"""How a forecast's trajectories take a step: sampled, or by Gaussian moments.
+
+A sampled trajectory x follows the model exactly. Bumps of observation noise around such
+trajectories make a poor density when that noise is small, so each also carries a Gaussian
+N(m, P) of which x is a draw. The Gaussian moves by f's tangent at x:
+
+    m' = f(x) + J (m - x),     P' = J P Jᵀ + B + Q.
+
+Where f bends too much across P, the Gaussian is first cut down to a share κ of its covariance,
+by a Brownian bridge towards x, which leaves the mixture of all the Gaussians as it was:
+
+    m ← x + κ (m - x) + √(κ (1 - κ)) P^½ ε,     P ← κ P.
+
+On a linear model nothing is cut, and every component is the Kalman forecast.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gpssm_ppl.inference.gaussian_filter import Rule
+from gpssm_ppl.models.linalg import cholesky, diagonal, invert, matmul, matvec, sandwich
+from gpssm_ppl.models.state_space import Conditional, Gaussian, with_inputs
+
+BEND = 0.15  # the tangent may miss f by this share of the component's standard deviation
+PROBE = 1.5  # in standard deviations: how far from x the miss is measured
+
+
+class Paths(NamedTuple):
+    value: Array  # (path, size)
+    component: Gaussian
+
+
+def begin(state: Gaussian, noise: Array) -> Paths:
+    """Paths that start from one Gaussian, for (path, state) noise."""
+    return _sharing(state, state.mean + matvec(cholesky(state.cov), noise))
+
+
+def _sharing(component: Gaussian, value: Array) -> Paths:
+    copies = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(value), *a.shape)), component)
+    return Paths(value, copies)
+
+
+def advance_samples(part: Conditional, paths: Paths, drive: Array, noise: Array) -> Paths:
+    """Push paths through f or g. `noise` is (path, 2 × state + output)."""
+    x, (mean, cov) = paths
+    size = x.shape[-1]
+    probe, bridge, shock = jnp.split(noise, [size, 2 * size], -1)
+    output = part.output(with_inputs(x, drive))
+    slope = part.slope(with_inputs(x, drive), size)
+    gap, spread = mean - x, sandwich(slope, cov)
+    if part.gp is not None:
+        root = cholesky(cov)
+        offset = PROBE * matvec(root, jnp.sign(probe))
+        miss = part.predict(with_inputs(x + offset, drive))[0] - output.mean - matvec(slope, offset)
+        # The miss scales as κ: solve (κ miss)² = BEND² (κ spread + noise) for each output.
+        half, fresh = BEND * diagonal(spread) / 2, diagonal(output.cov)
+        shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
+        share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
+        gap = share * gap + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
+        spread = share[..., None] * spread
+    return Paths(
+        output.mean + matvec(cholesky(output.cov), shock),
+        Gaussian(output.mean + matvec(slope, gap), spread + output.cov),
+    )
+
+
+def advance_moments(
+    rule: Rule, part: Conditional, paths: Paths, drive: Array, noise: Array
+) -> Paths:
+    """Push the one Gaussian that the paths share, and draw each path's value given its last."""
+    state = jax.tree.map(lambda leaf: leaf[0], paths.component)
+    output, cross_cov = rule(part, state, drive)
+    gain = matmul(cross_cov, invert(state.cov + 1e-30 * jnp.eye(len(state.mean)))[0])
+    shock = matvec(cholesky(output.cov - sandwich(gain, state.cov)), noise[:, -len(output.mean) :])
+    return _sharing(output, output.mean + matvec(gain, paths.value - state.mean) + shock)
