@@ -30,6 +30,10 @@ _MODULES = {
     "load": "fitting.saving",
     "ConvergenceWarning": "fitting.run",
     "choose_state_dim": "fitting.state_count",
+    "compare": "calibration.compare",
+    "Comparison": "calibration.comparison",
+    "calibration_levels": "calibration.levels",
+    "distance_from_reference": "calibration.levels",
 }
 __all__ = ["systems", *_MODULES]
 

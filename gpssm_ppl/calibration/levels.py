@@ -1,0 +1,184 @@
+"""How far a fit's states, transition and noises are from the truth, or from a reference fit.
+
+Forecasts can be well calibrated while all of these are wrong, so each is scored apart. A state
+has a scale only where a known emission pins it. Elsewhere any invertible map of the states gives
+the same outputs, and only the noise-free outputs g(x) and the observation noise can be compared.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+from scipy.stats import norm
+
+from gpssm_ppl.data.series import Series
+from gpssm_ppl.data.simulation import Simulation
+from gpssm_ppl.fitting.result import Fit
+from gpssm_ppl.inference.registry import BASELINE_NAMES
+from gpssm_ppl.models.batch import lagged
+from gpssm_ppl.models.runtime import in_float64
+from gpssm_ppl.models.state_space import Conditional
+
+NOISES = ("process_noise", "observation_noise")
+SCORES = ("rmse", "nll", "coverage_90", "width_90", "estimate", "truth")
+WITHOUT_STATES = ("constant", "gp-narx")  # their one noise stands for all that they leave out
+POINTS = 256  # visited points at which f is compared
+
+
+def calibration_levels(fit: Fit, truth: Simulation | Sequence[Simulation]) -> pd.DataFrame:
+    """Scores of the fit's beliefs against the simulation that gave its training data.
+
+    The rows are `states`, `transition`, `process_noise` and `observation_noise`. Where the states
+    have no pinned scale, `noise_free_outputs` replaces the first three. `nll` is that of a
+    Gaussian with the draws' mean and variance, and is NaN for a point estimate.
+    """
+    runs = list(truth) if isinstance(truth, Sequence) else [truth]
+    if not runs or not all(isinstance(run, Simulation) for run in runs):
+        raise ValueError("truth must be a Simulation or a list of them, as `simulate` returns.")
+    if not _same_data(fit.data, [run.data for run in runs]):
+        raise ValueError("truth is not the simulation of the training data. Slice it as they were.")
+    system, states = runs[0].system, np.concatenate([run.states for run in runs])
+    outputs = np.concatenate([run.system.observe(run.states) for run in runs])
+    pinned = _reads(fit, states, outputs)
+    true = {
+        "states": states,
+        "noise_free_outputs": outputs,
+        "process_noise": np.broadcast_to(system.process_noise, system.state_dim),
+        "observation_noise": np.broadcast_to(system.observation_noise, system.num_outputs),
+    }
+    points = None
+    if pinned:
+        points = x, u = _visited(fit, states)
+        true["transition"] = system.transition(x, u[:, : len(fit.data[0].input_names)])
+    rows = {}
+    for level, draws in _beliefs(fit, points).items():
+        rows[level] = _scores(draws, true[level])
+        if level in NOISES:
+            rows[level] |= {"estimate": _rms(np.median(draws, 0)), "truth": _rms(true[level])}
+    return _table(rows, SCORES)
+
+
+def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
+    """The fit's beliefs against those of a converged fit to the same data, at the same levels.
+
+    `shift` is the root mean square gap between the means, in the reference's standard deviations.
+    `sd_ratio` is the median of the fit's standard deviations over the reference's. What the
+    reference holds fixed is left out.
+    """
+    if not reference.converged:
+        raise ValueError(f"The {reference.backend} fit did not converge, so it is no reference.")
+    if reference.backend in BASELINE_NAMES:
+        raise ValueError(f"The baseline {reference.backend!r} cannot be the reference.")
+    if not _same_data(fit.data, reference.data):
+        raise ValueError("The fit and the reference were trained on different data.")
+    states, readout = reference.states().mean(0), _known_readout(reference)
+    pinned = readout is not None and _reads(fit, states, states @ readout[0].T + readout[1])
+    points = _visited(reference, states) if pinned else None
+    exact, rows = _beliefs(reference, points), {}
+    for level, draws in _beliefs(fit, _visited(fit, states) if pinned else None).items():
+        sd = _sd(exact[level])
+        if (varies := sd > 0).any():
+            rows[level] = {
+                "shift": _rms((draws.mean(0) - exact[level].mean(0))[varies] / sd[varies]),
+                "sd_ratio": np.median(_sd(draws)[varies] / sd[varies]),
+            }
+    return _table(rows, ("shift", "sd_ratio"))
+
+
+def _same_data(trained: Sequence[Series], given: Sequence[Series]) -> bool:
+    """Values may have been hidden from the fit."""
+    return [s.y.shape for s in trained] == [s.y.shape for s in given] and all(
+        (np.isclose(a.y, b.y, rtol=1e-6, atol=0) | np.isnan(a.y)).all()
+        for a, b in zip(trained, given, strict=True)
+    )
+
+
+def _known_readout(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:
+    """C and d of an emission that is not learned and that determines every state."""
+    model, outputs = fit.model, len(fit.data[0].output_names)
+    if fit.backend in BASELINE_NAMES:
+        return None
+    if model.emission == "identity":
+        return (np.eye(outputs), np.zeros(outputs)) if outputs == model.state_dim else None
+    names = ("emission_matrix", "emission_offset")
+    if not all(isinstance(model.priors.get(name), np.ndarray) for name in names):
+        return None
+    matrix, offset = (fit.posterior.sites[name][0, 0] for name in names)
+    return (matrix, offset) if np.linalg.matrix_rank(matrix) == model.state_dim else None
+
+
+def _reads(fit: Fit, states: np.ndarray, outputs: np.ndarray) -> bool:
+    """Whether the fit's emission pins its states to the coordinates of `states`."""
+    readout = _known_readout(fit)
+    if readout is None or fit.model.state_dim != states.shape[1]:
+        return False
+    return bool(
+        (np.abs(states @ readout[0].T + readout[1] - outputs) <= 1e-6 * outputs.std(0)).all()
+    )
+
+
+def _visited(fit: Fit, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """States from which a step was taken, spread over time, and the inputs of those steps."""
+    u = np.concatenate([lagged(series.u, fit.model.input_lags) for series in fit.data])
+    steps = np.flatnonzero(np.concatenate([np.arange(len(series)) for series in fit.data]))
+    steps = steps[np.linspace(0, len(steps) - 1, min(POINTS, len(steps))).astype(int)]
+    return states[steps - 1], u[steps]
+
+
+def _beliefs(fit: Fit, points: tuple[np.ndarray, np.ndarray] | None) -> dict[str, np.ndarray]:
+    """Draws at each level that is identified. `points` is None unless the states are pinned."""
+    if fit.backend in WITHOUT_STATES:
+        return {}
+    noises = {name: np.concatenate(fit.posterior.sites[name]) for name in NOISES}
+    if points is None:
+        return {"noise_free_outputs": noise_free_outputs(fit), NOISES[1]: noises[NOISES[1]]}
+    return {"states": fit.states(), "transition": fit.transition(*points), **noises}
+
+
+@jax.jit
+def _emit(emissions: Conditional, owners: Array, paths: Array) -> tuple[Array, Array]:
+    def one(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.tree.map(lambda leaf: leaf[row[0]], emissions).predict(row[1])
+
+    return jax.lax.map(one, (owners, paths))
+
+
+@in_float64
+def noise_free_outputs(fit: Fit) -> np.ndarray:
+    """(draw, time, output) draws of g(x) at the training states.
+
+    Each path goes through its own draw of g: a sampler moves the two together.
+    """
+    scaling, rng = fit.model.binding.scaling, np.random.default_rng(0)
+    paths = scaling.x.standardise(fit.states())
+    emissions = fit.posterior.systems(len(paths), rng).emission
+    owners = np.arange(len(paths)) % len(emissions.matrix)
+    mean, variance = jax.device_get(_emit(emissions, owners, paths))
+    return scaling.y.restore(mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
+
+
+def _scores(draws: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    mean, sd = draws.mean(0), _sd(draws)
+    lower, upper = np.quantile(draws, [0.05, 0.95], axis=0, method="hazen")
+    return {
+        "rmse": _rms(mean - truth),
+        "nll": -norm.logpdf(truth, mean, sd).mean() if sd.all() else np.nan,
+        "coverage_90": ((lower <= truth) & (truth <= upper)).mean(),
+        "width_90": (upper - lower).mean(),
+    }
+
+
+def _sd(draws: np.ndarray) -> np.ndarray:
+    """Exactly zero where all the draws are equal."""
+    return (draws - draws[0]).std(0)
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def _table(rows: dict[str, dict[str, float]], columns: Sequence[str]) -> pd.DataFrame:
+    index = pd.Index(list(rows), dtype=str, name="level")
+    return pd.DataFrame(list(rows.values()), index, list(columns), dtype=float)
