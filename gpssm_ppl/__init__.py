@@ -24,6 +24,7 @@ _MODULES = {
     "GaussianMarkovGuide": "inference.guide",
     "ClosedFormELBO": "inference.guide",
     "Forecast": "prediction.forecast",
+    "CalibrationWarning": "prediction.recalibration",
     "bind": "fitting.bind",
     "fit": "fitting.run",
     "Fit": "fitting.result",
@@ -35,12 +36,14 @@ _MODULES = {
     "calibration_levels": "calibration.levels",
     "distance_from_reference": "calibration.levels",
 }
-__all__ = ["systems", *_MODULES]
+__all__ = ["plots", "systems", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     if name == "systems":
         return import_module(f"{__name__}.data.systems")
+    if name == "plots":
+        return import_module(f"{__name__}.reporting.plots")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

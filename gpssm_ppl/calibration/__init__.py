@@ -1,0 +1,1 @@
+"""Scores, comparisons of backends, and checks of their calibration."""

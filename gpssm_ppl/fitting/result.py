@@ -1,5 +1,6 @@
 """A fitted model, as users hold it. Everything here is in the data's units."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.runtime import in_float64
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.prediction import recalibration
 from gpssm_ppl.prediction.filtering import filtered_draws
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.forecaster import Forecaster
@@ -66,18 +68,24 @@ class Fit:
         method: str = "sample",
         draws: int = 1000,
         seed: int = 0,
+        recalibrate: bool = False,
     ) -> Forecast:
         """The `horizon` rows that follow `history`, which is the training series unless given.
 
         Row t of `inputs` belongs to row t of the forecast, and so first affects row t + 1.
         `method` is "sample" (one draw of f along each trajectory), "moments" (moment matching)
-        or "bound" (Cundy's rule, which is too narrow by construction).
+        or "bound" (Cundy's rule, which is too narrow by construction). With `recalibrate`, each
+        step is widened or narrowed by the errors of backtests on the end of the history.
         """
         history = self._one_series(history, "history")
         horizon = check_count("horizon", horizon)
         future = arguments.future_inputs(inputs, history, horizon)
         forecaster = Forecaster(self.posterior, method, draws, check_seed(seed))
-        forecast, _one_step_pits = forecaster.forecast(history, future)
+        if recalibrate:
+            return recalibration.recalibrated_forecast(forecaster, history, future)
+        forecast, one_step_pits = forecaster.forecast(history, future)
+        if failure := recalibration.interval_failure(one_step_pits, history.output_names):
+            warnings.warn(failure, recalibration.CalibrationWarning, stacklevel=3)
         return forecast
 
     def rolling_forecasts(

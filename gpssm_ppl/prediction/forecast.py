@@ -1,13 +1,16 @@
 """A forecast, as users hold it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, ndtr
 
 from gpssm_ppl.data.series import Series
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +71,12 @@ class Forecast:
             for part, values in parts.items()
         }
         return pd.DataFrame(columns, self.index)
+
+    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+        """The fan of one output after the end of its history. See `plots.plot_forecast`."""
+        from gpssm_ppl.reporting.plots import plot_forecast
+
+        return plot_forecast(self, ax, **options)
 
     def __repr__(self) -> str:
         draws, steps, _ = self.samples.shape

@@ -1,0 +1,193 @@
+"""`compare`: fit several methods to the same data, and score their forecasts of held-out data."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from threading import Event, Lock
+from typing import Any
+
+from gpssm_ppl.calibration.comparison import INTERRUPTED, OK, Comparison, Outcome
+from gpssm_ppl.calibration.holdout import Holdout, plan_holdout
+from gpssm_ppl.calibration.methods import (
+    BASELINES,
+    BUILT_IN,
+    DEFAULT_BACKENDS,
+    Backends,
+    Method,
+    labelled_methods,
+)
+from gpssm_ppl.calibration.scores import score_forecasts
+from gpssm_ppl.data.limits import check_count
+from gpssm_ppl.data.series import Data, Series, as_sequences
+from gpssm_ppl.data.simulation import Simulation
+from gpssm_ppl.fitting.bind import bind
+from gpssm_ppl.fitting.run import check_fit, fit, method_named
+from gpssm_ppl.inference.posterior import has_closed_form, require_closed_form
+from gpssm_ppl.inference.progress import listening, report
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.prediction.forecaster import METHODS
+
+Records = Data | Simulation | Sequence[Simulation]
+Progress = Callable[[str, str], None]
+
+# Baselines need no binding, so they fill the wait for it. Then the slowest go first.
+ORDER = (*BASELINES, "nuts", "pgas", "frigola", "gpil", "variational")
+START = "start"  # the label under which `bind` reports progress
+# NumPyro keeps one stack of handlers for all threads, so backends that trace the model take turns.
+_TRACING = Lock()
+
+
+def compare(
+    model: GPSSM,
+    train: Records,
+    test: Records,
+    backends: Backends | None = None,
+    horizon: int = 30,
+    seed: int = 0,
+    *,
+    baselines: bool = True,
+    stride: int | None = None,
+    continues: bool = True,
+    draws: int = 1000,
+    threads: int = 2,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Fit each backend to `train`, and score its forecasts from rolling origins across `test`.
+
+    A method that fails, or that Ctrl-C cuts short, shows so in the table and loses nothing else.
+
+    Args:
+        train, test: A Series, a Simulation (whose truth is then used), or a list of either.
+        backends: Names, or {label: (name, options)}, where the option "method" picks the way to
+            forecast. By default those of variational, frigola, gpil and pgas that take the model.
+        horizon: Steps in each forecast, or the length of the test data if that is less.
+        baselines: Whether to add constant, linear and gp-narx.
+        stride: Rows between origins. The default leaves at most about 50 origins.
+        continues: Whether each test sequence follows its training sequence. If not, its first few
+            rows only serve to find the state.
+        draws: Draws in each forecast.
+        threads: How many methods run at once. The scores do not depend on it.
+        progress: Called with a method's label and a message, from that method's thread.
+    """
+    if not isinstance(model, GPSSM):
+        raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    sequences, truth = _unpack(train)
+    holdout = plan_holdout(sequences, _unpack(test)[0], horizon, stride, continues)
+    if backends is None:
+        backends = [
+            name
+            for name in DEFAULT_BACKENDS
+            if has_closed_form(model) or not method_named(name).closed_form
+        ]
+    methods = labelled_methods(backends, baselines)
+    for method in methods.values():
+        _check_method(model, sequences, method, seed)
+    if type(threads) is not int or threads < 1:
+        raise ValueError(f"threads must be a whole number from 1 up, got {threads!r}.")
+    draws = check_count("draws", draws, minimum=2)
+    outcomes = _Contest(model, sequences, holdout, seed, draws, progress).run(methods, threads)
+    comparison = Comparison(model, outcomes, holdout, truth, seed)
+    for label, status in comparison.failures.items():
+        warnings.warn(f"{label} has no scores ({status}).", RuntimeWarning, stacklevel=2)
+    return comparison
+
+
+def _unpack(records: Any) -> tuple[list[Series], list[Simulation] | None]:
+    """The sequences, and their truth if all of it is known."""
+    items = list(records) if isinstance(records, list | tuple) else [records]
+    known = [item for item in items if isinstance(item, Simulation)]
+    sequences = as_sequences([i.data if isinstance(i, Simulation) else i for i in items])
+    return sequences, known if len(known) == len(items) else None
+
+
+def _check_method(model: GPSSM, train: list[Series], method: Method, seed: int) -> None:
+    check_fit(model, train, method.backend, seed, method.options)
+    if method.forecast not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method.forecast!r}.")
+    if method.forecast == "bound" and method.backend not in BASELINES:
+        require_closed_form(model, 'method="bound"')
+
+
+@dataclass
+class _Contest:
+    """What the methods' threads share."""
+
+    model: GPSSM
+    train: list[Series]
+    holdout: Holdout
+    seed: int
+    draws: int
+    progress: Progress | None
+    cancelled: Event = field(default_factory=Event)
+
+    def run(self, methods: dict[str, Method], threads: int) -> dict[str, Outcome]:
+        def turn(label: str) -> int:
+            name = methods[label].backend
+            return ORDER.index(name) if name in ORDER else len(ORDER)
+
+        pool, jobs = ThreadPoolExecutor(threads), {}
+        try:
+            needed = any(method.backend not in BASELINES for method in methods.values())
+            bound = pool.submit(
+                self._bind if needed and not self.model.binding else lambda: self.model
+            )
+            for label in sorted(methods, key=turn):
+                jobs[label] = pool.submit(self._attempt, label, methods[label], bound)
+            for job in as_completed(jobs.values()):
+                job.result()
+        except KeyboardInterrupt:
+            if not any(map(_finished, jobs.values())):
+                raise
+        finally:
+            self.cancelled.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+        return {
+            label: jobs[label].result() if _finished(jobs.get(label)) else Outcome(m, INTERRUPTED)
+            for label, m in methods.items()
+        }
+
+    def _listening(self, label: str) -> Any:
+        def listener(message: str) -> None:
+            if self.cancelled.is_set():
+                raise KeyboardInterrupt
+            if self.progress:
+                self.progress(label, message)
+
+        return listening(listener)
+
+    def _bind(self) -> GPSSM:
+        with self._listening(START):
+            report("choosing a start")
+            model = bind(self.model, self.train)
+            report(OK)
+        return model
+
+    def _attempt(self, label: str, method: Method, bound: Future[GPSSM]) -> Outcome:
+        name, fitted = method.backend, None
+        with self._listening(label):
+            try:
+                model = self.model if name in BASELINES else bound.result()
+                with _TRACING if name == "nuts" or name not in BUILT_IN else nullcontext():
+                    report("fitting")
+                    fitted = fit(model, self.train, name, seed=self.seed, **method.options)
+                began, horizon = time.perf_counter(), self.holdout.horizon
+                settings: Any = {"method": method.forecast, "draws": self.draws, "seed": self.seed}
+                forecasts = chain.from_iterable(
+                    fitted.rolling_forecasts(data, origins.tolist(), horizon, **settings)
+                    for data, origins in self.holdout.stretches
+                )
+                scores = score_forecasts(forecasts, self.holdout)
+                outcome = Outcome(method, OK, fitted, scores, time.perf_counter() - began)
+            except Exception as error:
+                cause = " ".join(f"{type(error).__name__}: {error}".split())
+                outcome = Outcome(method, f"failed: {cause}", fitted, error=error)
+            report(outcome.status)
+        return outcome
+
+
+def _finished(job: Future | None) -> bool:
+    return job is not None and job.done() and not job.cancelled() and job.exception() is None

@@ -1,0 +1,62 @@
+"""The look that all figures share. Nothing here changes Matplotlib's global settings."""
+
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
+
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Baselines are grey.
+COLOURS = {
+    "variational": "#0072B2",
+    "frigola": "#E69F00",
+    "gpil": "#009E73",
+    "pgas": "#D55E00",
+    "nuts": "#CC79A7",
+    "constant": "#9A9A9A",
+    "linear": "#707070",
+    "gp-narx": "#454545",
+}
+SPARE_COLOURS = ("#56B4E9", "#332288", "#882255", "#999933")
+MARKERS = "osD^vPX*"
+TRUTH = "#000000"
+BAND = "#E4E4E4"  # what chance alone would give
+
+
+def colour(backend: str) -> str:
+    return COLOURS.get(backend, SPARE_COLOURS[0])
+
+
+def line_styles(backends: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """Keywords for `plot`, by label, given each label's backend. Dashes tell its variants apart."""
+    spare, styles = cycle(SPARE_COLOURS), {}
+    for place, name in enumerate(dict.fromkeys(backends.values()), len(COLOURS)):
+        shade = COLOURS.get(name) or next(spare)
+        marker = MARKERS[(list(COLOURS).index(name) if name in COLOURS else place) % len(MARKERS)]
+        labels = [label for label in backends if backends[label] == name]
+        for label, dashes in zip(labels, cycle(["-", "--", ":", "-."])):
+            styles[label] = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 4}
+    return styles
+
+
+def plain(text: object) -> str:
+    """A user's name, made safe from mathtext and from legends' hiding of a leading underscore."""
+    text = str(text).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
+
+
+def axes(ax: Axes | None = None, size: tuple[float, float] = (6.0, 3.6)) -> Axes:
+    """`ax`, or the axes of a new figure, in the shared style."""
+    if ax is None:
+        from matplotlib import pyplot  # the report draws without it
+
+        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color="#EEEEEE", linewidth=0.8)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def legend(ax: Axes) -> None:
+    """A legend to the right of the axes, where it hides nothing."""
+    ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
