@@ -95,7 +95,7 @@ def _regression_bound(position: dict, points: Array, targets: Array, weight: Arr
     """Titsias's collapsed bound for GP regression, with a broad prior on log hyperparameters."""
     logs = position["logs"]
     lengthscale, amplitude, noise = (jnp.exp(value) for value in logs)
-    gp = SparseGP.prior("se", position["inducing"], lengthscale, amplitude, 0 * noise)
+    gp = SparseGP.prior("se", position["inducing"], lengthscale, amplitude)
     evidence = point_evidence(gp, points, targets, weight, noise**2, exact=False)
     bound, mean, factor = evidence.collapse()
     return bound - sum((value**2).sum() for value in logs) / (2 * 2.0**2), (mean, factor)

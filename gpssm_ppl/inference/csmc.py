@@ -64,9 +64,18 @@ def _choose(log_weights: Array, uniforms: Array) -> Array:
 
 
 def sweep(
-    system: StateSpace, batch: Batch, reference: Array, random: Randomness, *, exact: bool
+    system: StateSpace,
+    batch: Batch,
+    reference: Array,
+    random: Randomness,
+    *,
+    exact: bool,
+    before: Array | None = None,
 ) -> Array:
-    """A new path given the last one, which is kept as particle 0."""
+    """A new path given the last one, which is kept as particle 0.
+
+    Given the state `before` it, the batch is a window of a longer path, and its last state stays.
+    """
     size, emission = system.state_dim, system.emission
 
     def step(carry: tuple[Array, Array], inputs: tuple) -> tuple[tuple, tuple]:
@@ -107,12 +116,12 @@ def sweep(
         return (particles, log_weights), (particles, ancestors)
 
     count = random.uniforms.shape[1]
-    start = jnp.zeros((count, size)), jnp.zeros(count)
+    start = jnp.zeros((count, size)) + (0.0 if before is None else before), jnp.zeros(count)
     rows = (batch, reference, random.shocks, random.uniforms[:-1])
     (_, log_weights), history = jax.lax.scan(step, start, rows)
 
     def trace_back(index: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         return row[1][index], row[0][index]
 
-    last = _choose(log_weights, random.uniforms[-1, 0])
+    last = _choose(log_weights, random.uniforms[-1, 0]) * (before is None)
     return jax.lax.scan(trace_back, last, history, reverse=True)[1]

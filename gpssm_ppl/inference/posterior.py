@@ -125,12 +125,17 @@ def state_draws(batch: Batch, state_dim: int, most: int = STATE_DRAWS) -> int:
 
 
 def draw_paths(
-    chain: Chain, batch: Batch, rng: np.random.Generator, draws: int | None = None
+    chain: Chain,
+    batch: Batch,
+    rng: np.random.Generator,
+    draws: int | None = None,
+    *,
+    padded: bool = False,
 ) -> np.ndarray:
-    """Standardised paths from a Gaussian chain, without the padding."""
+    """Standardised paths from a Gaussian chain, without the padding unless `padded`."""
     draws = draws or state_draws(batch, chain.mean.shape[-1])
     noise = rng.standard_normal((draws, *chain.mean.shape))
-    return np.asarray(colour_all(chain, noise))[:, : batch.length]
+    return np.array(colour_all(chain, noise))[:, : None if padded else batch.length]
 
 
 def has_closed_form(model: GPSSM) -> bool:

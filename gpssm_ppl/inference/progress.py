@@ -23,3 +23,11 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def listening_as(stage: str) -> Iterator[None]:
+    """Report all the work inside as one `stage`."""
+    outer = _listener.get() or (lambda _: None)
+    with listening(lambda _: outer(stage)):
+        yield

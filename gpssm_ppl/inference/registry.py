@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from gpssm_ppl.inference import variational
+from gpssm_ppl.inference import frigola, gpil, nuts, pgas, variational
 from gpssm_ppl.inference.posterior import Posterior
 
 
@@ -43,6 +43,10 @@ class Backend(NamedTuple):
 
 BACKENDS = {
     "variational": Backend(variational.run, closed_form=True),
+    "frigola": Backend(frigola.run),
+    "gpil": Backend(gpil.run, closed_form=True),
+    "pgas": Backend(pgas.run),
+    "nuts": Backend(nuts.run),
 }
 BASELINE_NAMES = ("constant", "linear", "gp-narx")
 

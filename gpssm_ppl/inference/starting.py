@@ -74,9 +74,18 @@ def in_own_units(model: GPSSM, standardised: dict[str, Any]) -> dict[str, np.nda
 
 def system_along(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array) -> StateSpace:
     """The system whose GPs are regressed on one path."""
-    system = model.state_space(model.constrain(free)[0])
+    system = model.state_space(model.values(free))
     _, means, factors = collapse(path_evidence(system, batch, path, exact=True)[0])
     return system.given(means, jax.tree.map(gram, factors))
+
+
+@jax.jit
+def regressed_v(
+    model: GPSSM, free: dict[str, Array], batch: Batch, path: Array
+) -> dict[str, Array]:
+    """The mean of each v given one path."""
+    system = model.state_space(model.values(free))
+    return collapse(path_evidence(system, batch, path, exact=True)[0])[1]
 
 
 @jax.jit
@@ -101,4 +110,4 @@ def starting_point(model: GPSSM, batch: Batch) -> tuple[dict[str, Any], Chain]:
 
 @jax.jit
 def _linear_smoother(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array) -> Array:
-    return linearise(model.state_space(model.constrain(free)[0]), batch, path).posterior().mean
+    return linearise(model.state_space(model.values(free)), batch, path).posterior().mean

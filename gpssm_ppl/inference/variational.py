@@ -29,6 +29,7 @@ from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.bound import collapsed_bound, fixed_bound
 from gpssm_ppl.inference.chain import Chain
 from gpssm_ppl.inference.optimise import Maximum, maximise
+from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.starting import starting_point
 from gpssm_ppl.models.batch import Batch
@@ -36,13 +37,6 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram, invert, matmul, transpose
 from gpssm_ppl.models.runtime import host_rng
 from gpssm_ppl.models.state_space import StateSpace
-
-import os
-
-KERNEL_STEP = float(
-    os.environ.get("KS", 0.02)
-)  # a first guess at the posterior variance of a log kernel hyperparameter
-INDUCING_STEP = float(os.environ.get("ZS", 0.1))  # and at that of a standardised inducing input
 
 
 class Position(NamedTuple):
@@ -93,19 +87,6 @@ def objective(position: Position, model: GPSSM, batch: Batch) -> tuple[Array, di
 
 
 objective_and_gradient = jax.jit(jax.value_and_grad(objective, has_aux=True))
-
-
-def hyperparameter_steps(model: GPSSM, batch: Batch, sites: dict[str, Any]) -> dict[str, Any]:
-    """A first guess at each unconstrained hyperparameter's variance, given the states."""
-    counts = np.maximum(batch.observed.sum(0), 1)
-    noise = np.asarray(sites["observation_noise"]) / model.binding.scaling.y.scale
-    return dict.fromkeys(sites, KERNEL_STEP) | {
-        "process_noise": 0.5 / batch.length,
-        "observation_noise": 0.5 / counts,
-        "observation_correlation": 1 / batch.length,
-        "emission_matrix": (noise**2 / counts)[:, None],
-        "emission_offset": noise**2 / counts,
-    }
 
 
 def optimise(

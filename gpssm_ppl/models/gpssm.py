@@ -149,6 +149,10 @@ class GPSSM:
         return prior_tools.constrain(self.hyperparameters(), free)
 
     @jax.jit
+    def values(self, free: Mapping[str, Array]) -> dict[str, Array]:
+        return self.constrain(free)[0]
+
+    @jax.jit
     def unconstrain(self, values: Mapping[str, Array]) -> dict[str, Array]:
         return prior_tools.unconstrain(self.hyperparameters(), values)
 
@@ -163,7 +167,7 @@ class GPSSM:
         def gp(prefix: str, noise: Array) -> SparseGP:
             hypers = own[f"{prefix}lengthscale"], own[f"{prefix}signal_sd"]
             inducing = binding.inducing[f"{prefix}v"]
-            return SparseGP.prior(self.kernel, inducing, *hypers, noisy_v * noise**2)
+            return SparseGP.prior(self.kernel, inducing, *hypers, noise**2 if noisy_v else None)
 
         known = None
         if callable(self.mean):

@@ -45,13 +45,22 @@ class SparseGP:
 
     @classmethod
     def prior(
-        cls, kernel: str, inducing: Array, lengthscale: Array, amplitude: Array, noise: Array
+        cls,
+        kernel: str,
+        inducing: Array,
+        lengthscale: Array,
+        amplitude: Array,
+        noise: Array | None = None,
     ) -> Self:
         """The GP under v ~ N(0, I). `noise` is the variance of any noise on the inducing values."""
         gram = correlation(kernel, inducing, inducing, lengthscale)
-        nugget = (JITTER + noise / amplitude**2)[:, None] * jnp.ones(gram.shape[-1])
+        nugget = jnp.full(gram.shape[:-1], JITTER)
+        if noise is not None:
+            nugget += (noise / amplitude**2)[:, None]
         whitener = amplitude[:, None, None] * inverse_factor(gram + diagonal_matrix(nugget))[0]
-        return cls(kernel, inducing, lengthscale, amplitude, whitener, 0 * nugget, 0 * gram)
+        return cls(
+            kernel, inducing, lengthscale, amplitude, whitener, *map(jnp.zeros_like, (nugget, gram))
+        )
 
     def given(self, mean: Array, cov: Array | None = None) -> Self:
         """The GP under v ~ N(mean, cov), or at the point v = mean."""

@@ -1,0 +1,87 @@
+"""Cundy's variational family as a NumPyro guide, and its bound as a NumPyro loss.
+
+    q = δ(θ) q(x) q(v) p(f | x, v)
+
+q(x) is a Gaussian Markov chain and q(v) is the optimum for it. The model's `f_residual` keeps its
+prior, which is what p(f | x, v) means in those coordinates. Any ELBO of NumPyro's estimates the
+number that `ClosedFormELBO` computes.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.infer.elbo import ELBO
+
+from gpssm_ppl.data.series import Data
+from gpssm_ppl.inference.chain import Chain
+from gpssm_ppl.inference.posterior import require_closed_form
+from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.inference.variational import Position, objective, to_unconstrained
+from gpssm_ppl.models.distributions import TimeSeriesDistribution
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.linalg import gram
+from gpssm_ppl.models.runtime import require_float64
+
+
+class MarkovChain(TimeSeriesDistribution):
+    parts: Chain
+
+    def from_noise(self, noise: Array) -> Array:
+        return self.parts.colour(noise)
+
+    def standardised_log_prob(self, value: Array) -> Array:
+        return (
+            dist.Normal().log_prob(self.parts.whiten(value)).sum() - self.parts.log_scales().sum()
+        )
+
+
+class GaussianMarkovGuide:
+    """The guide for `model` on `data`. Z stays where the model has it."""
+
+    def __init__(self, model: GPSSM, data: Data) -> None:
+        require_float64()
+        require_closed_form(model, "This guide")
+        self.model, self.batch = model.prepare(data)
+        free, chain = starting_point(self.model, self.batch)
+        self.start = {f"x_{name}": a for name, a in to_unconstrained(chain)._asdict().items()}
+        self.start |= {f"{name}_unconstrained": value for name, value in free.items()}
+        self.free_names = list(free)
+
+    def evaluate(self, params: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
+        """The bound plus the log prior at these parameters, with the sites and q(x) behind it."""
+        chain = Chain(*(params[f"x_{name}"] for name in Chain._fields))
+        free = {name: params[f"{name}_unconstrained"] for name in self.free_names}
+        return objective(Position(chain, free, self.model.binding.inducing), self.model, self.batch)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the model's arguments, and ignores them: it was made for one data set."""
+        params = {name: numpyro.param(name, jnp.asarray(a)) for name, a in self.start.items()}
+        found, priors = self.evaluate(params)[1], self.model.hyperparameters()
+        for name in self.free_names:
+            # With the Jacobian, the point is the prior's mode in unconstrained coordinates.
+            value, raw = found["sites"][name], params[f"{name}_unconstrained"]
+            log_jacobian = jnp.sum(priors[name].transform.log_abs_det_jacobian(raw, value))
+            numpyro.sample(name, dist.Delta(value, -log_jacobian, event_dim=value.ndim))
+        for name, factor in found["factors"].items():
+            numpyro.sample(
+                name, dist.MultivariateNormal(found["sites"][name], gram(factor)).to_event()
+            )
+        everywhere = jnp.ones(found["chain"].mean.shape, bool)
+        numpyro.sample("f_residual", dist.Normal().expand(everywhere.shape).to_event())
+        numpyro.sample("x", MarkovChain(found["chain"], self.model.binding.scaling.x, everywhere))
+        if self.model.emission == "gp":
+            numpyro.sample("g_residual", dist.Normal().expand(self.batch.y.shape).to_event())
+
+
+class ClosedFormELBO(ELBO):
+    """The negative ELBO of a `GaussianMarkovGuide`, with no sampling."""
+
+    def loss(
+        self, rng_key: Any, param_map: dict, model: Any, guide: Any, *args: Any, **kwargs: Any
+    ) -> Array:
+        if not isinstance(guide, GaussianMarkovGuide):
+            raise TypeError("ClosedFormELBO needs a GaussianMarkovGuide.")
+        return -guide.evaluate(param_map)[0]
