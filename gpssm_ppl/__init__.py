@@ -35,6 +35,9 @@ _MODULES = {
     "Comparison": "calibration.comparison",
     "calibration_levels": "calibration.levels",
     "distance_from_reference": "calibration.levels",
+    "run_cells": "calibration.cells",
+    "run_study": "calibration.study",
+    "sbc": "calibration.sbc",
 }
 __all__ = ["plots", "systems", *_MODULES]
 

@@ -1,0 +1,244 @@
+"""Simulation-based calibration (Talts, Betancourt, Simpson, Vehtari and Gelman 2018).
+
+Draw θ from the prior, data from θ, and L draws from a backend's posterior. If that posterior is
+exact, θ is exchangeable with the draws, and its rank among them is uniform on 0, …, L. This holds
+only if the model that is fitted is the model that was drawn from, so its constants (scaling,
+inducing inputs, the mean's matrix) are settled before any data exist.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jax import Array
+from numpyro import handlers
+
+from gpssm_ppl.calibration import bands
+from gpssm_ppl.calibration.cells import outcomes
+from gpssm_ppl.calibration.methods import BASELINES, Backends, labelled_methods
+from gpssm_ppl.data.files import FilePath
+from gpssm_ppl.data.limits import check_count, check_seed
+from gpssm_ppl.data.series import MIN_OBSERVED_ROWS, Series
+from gpssm_ppl.fitting.result import Fit
+from gpssm_ppl.fitting.run import ConvergenceWarning, check_fit, fit
+from gpssm_ppl.fitting.summaries import DIMS, labels
+from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.runtime import in_float64
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SITES = ("process_noise", "observation_noise", "lengthscale", "signal_sd")
+POINTS = (-1.0, 0.0, 1.0)  # f is ranked where every standardised state has one of these values
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SBC:
+    """The ranks of the true values, and whether they are uniform.
+
+    Attributes:
+        ranks: By backend and replicate, with a column for each quantity. Failed fits have no row.
+        fits: By backend and replicate: `converged`, `seconds` and `error`.
+        draws: Ranks run from 0 to this.
+        alpha: The chance, at most, that an exact backend fails on any quantity.
+    """
+
+    ranks: pd.DataFrame
+    fits: pd.DataFrame
+    draws: int
+    alpha: float
+
+    @property
+    def threshold(self) -> float:
+        """A quantity passes if its p-value is above this: Bonferroni's share of `alpha`."""
+        return self.alpha / max(self.ranks.shape[1], 1)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """By backend and quantity. A `mean_rank` near 0 means that the backend guesses too high."""
+        rows = []
+        for label, group in self.ranks.groupby("backend", sort=False):
+            for quantity, ranks in group.items():
+                p_value = bands.p_value(ranks.to_numpy(), self.draws + 1)
+                mean_rank = ranks.mean() / self.draws
+                rows.append((label, quantity, mean_rank, p_value, p_value > self.threshold))
+        columns = ["backend", "quantity", "mean_rank", "p_value", "passed"]
+        return pd.DataFrame(rows, columns=columns).set_index(columns[:2])
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """By backend. One passes if every quantity does and no fit failed."""
+        failed = self.fits["error"] != ""
+        counts = {
+            "replicates": 1,
+            "failed": failed,
+            "not_converged": ~failed & ~self.fits.converged,
+        }
+        summary = pd.DataFrame(counts).groupby("backend", sort=False).sum()
+        rejected = self.table["passed"].eq(False).groupby("backend").sum()
+        summary["quantities_rejected"] = rejected.reindex(summary.index, fill_value=0)
+        return summary.assign(passed=(summary["quantities_rejected"] + summary["failed"]) == 0)
+
+    def plot(self) -> "Figure":
+        """Each quantity's rank ECDF less the uniform one, with the band that decides its test."""
+        from gpssm_ppl.reporting.ranks import plot_ranks
+
+        return plot_ranks(self)
+
+    def save_report(self, folder: FilePath, overwrite: bool = False) -> Path:
+        """Write report.html, sbc.csv and ranks.csv. Returns the page's path."""
+        from gpssm_ppl.reporting.study_report import save_sbc
+
+        return save_sbc(self, folder, overwrite)
+
+    def __repr__(self) -> str:
+        rejected = self.table[self.table["passed"].eq(False)].reset_index()
+        lines = [
+            f"{label} fails on {', '.join(rows['quantity'])}"
+            for label, rows in rejected.groupby("backend", sort=False)
+        ]
+        lines += [f"A fit failed: {error}" for error in self.fits["error"].unique() if error]
+        return "\n".join(["Simulation-based calibration", self.summary.to_string(), *lines])
+
+
+def sbc(
+    model: GPSSM,
+    backends: Backends,
+    *,
+    replicates: int = 200,
+    length: int = 50,
+    seed: int = 0,
+    options: Mapping[str, Any] | None = None,
+    outputs: int = 1,
+    inputs: int = 0,
+    draws: int = 49,
+    alpha: float = 0.05,
+    cache: FilePath | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
+) -> SBC:
+    """Fit data drawn from the model's own prior, and rank the truth among each backend's draws.
+
+    Args:
+        model: An unbound model gets its data-free constants. A bound one keeps its own.
+        backends: A name, names, or {label: (name, options)}. All see the same data.
+        replicates, length: How many series are drawn, and of how many rows.
+        options: Options for every backend named.
+        outputs, inputs: How many an unbound model has. Inputs are white noise.
+        draws: Posterior draws are thinned to this many. Keep it below a sampler's ESS.
+        alpha: The chance, at most, that an exact backend fails on any quantity.
+        cache, workers, cluster: As for `run_cells`.
+    """
+    if not isinstance(model, GPSSM):
+        raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    for name, count, least in (
+        ("replicates", replicates, 2),
+        ("length", length, MIN_OBSERVED_ROWS),
+    ):
+        if not isinstance(count, Integral) or count < least:
+            raise ValueError(f"{name} must be a whole number from {least} up, not {count!r}.")
+    if not isinstance(alpha, Real) or not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+    if not model.binding:
+        model = model.data_free(check_count("outputs", outputs), check_count("inputs", inputs, 0))
+    model = model.replace(start=None)
+    shared = {"model": model, "length": check_count("rows", length), "seed": check_seed(seed)}
+    shared["draws"] = check_count("draws", draws)
+    example, cells = _blank_series(model, length, np.random.default_rng(0)), {}
+    for label, method in labelled_methods(backends, baselines=False).items():
+        if method.backend in BASELINES:
+            raise ValueError(f"{method.backend!r} is a baseline: it does not fit this model.")
+        chosen = {"backend": method.backend, "options": dict(options or {}) | method.options}
+        check_fit(model, example, method.backend, seed, chosen["options"])
+        cells |= {(label, n): shared | chosen | {"replicate": n} for n in range(replicates)}
+    found = outcomes(_replicate, list(cells.values()), cache, workers, cluster)
+    index = pd.MultiIndex.from_tuples(cells, names=["backend", "replicate"])
+    fits = pd.DataFrame(
+        [(not o.error and o.result["converged"], o.seconds, o.error) for o in found],
+        index,
+        ["converged", "seconds", "error"],
+    )
+    ranks = [outcome.result["ranks"] for outcome in found if not outcome.error]
+    return SBC(pd.DataFrame(ranks, index[fits["error"] == ""]), fits, draws, alpha)
+
+
+def _blank_series(model: GPSSM, length: int, rng: np.random.Generator) -> Series:
+    """White noise in the model's units: its inputs are kept, and its outputs only give a shape."""
+    y, u, _ = (
+        units.restore(rng.standard_normal((length, len(units.scale))))
+        for units in model.binding.scaling
+    )
+    return Series(y, u)
+
+
+@jax.jit
+def _prior_draw(model: GPSSM, batch: Batch, key: Array) -> dict[str, Array]:
+    trace = handlers.trace(handlers.seed(model, key)).get_trace(batch, observe=False)
+    return {name: site["value"] for name, site in trace.items()}
+
+
+@in_float64
+def draw_truth(model: GPSSM, length: int, rng: np.random.Generator) -> Fit:
+    """One draw from the prior, as a fit that holds its data and only the true values."""
+    blank = _blank_series(model, length, rng)
+    key = jax.random.key(rng.integers(2**63))
+    sites = jax.device_get(_prior_draw(model, model.prepare(blank)[1], key))
+    posterior = Posterior.from_samples(model, {name: a[None] for name, a in sites.items()})
+    return Fit("truth", posterior, (Series(sites["y"], blank.u),), 0.0)
+
+
+def _quantities(fitted: Fit, seed: int, draws: int) -> dict[str, np.ndarray]:
+    """The draws of each scalar that is ranked.
+
+    Draws of f include its residual of variance B. The truth goes through here too, so its f does.
+    """
+    model, names, found = fitted.model, labels(fitted.posterior, fitted.data), {}
+    for site in SITES:
+        if not isinstance(model.priors.get(site), np.ndarray):
+            values = np.concatenate(fitted.posterior.sites[site])
+            for place in np.ndindex(values.shape[1:]):
+                where = ",".join(names[dim][i] for dim, i in zip(DIMS[site], place, strict=True))
+                found[f"{site}[{where}]"] = values[:, *place]
+    scaling, states = model.binding.scaling, fitted.states()
+    points = scaling.x.restore(np.array(POINTS)[:, None])
+    count = -(-draws // SYSTEMS) * SYSTEMS  # whole blocks are spread evenly over the chains
+    f = fitted.transition(points, scaling.u.center[None], draws=count, seed=seed)
+    last = states.shape[1] - 1
+    for column, name in enumerate(names["state"]):
+        found |= {f"{name}[t={t}]": states[:, t, column] for t in (0, last // 2, last)}
+        found |= {f"f({at:g})[{name}]": f[:, row, column] for row, at in enumerate(POINTS)}
+    return found
+
+
+def rank(truth: float, values: np.ndarray, draws: int, rng: np.random.Generator) -> int:
+    """The rank among `draws` evenly spaced values, with ties broken at random.
+
+    A point estimate counts as that many equal draws.
+    """
+    if 1 < len(values) < draws:
+        raise ValueError(f"The fit has {len(values)} draws, and ranks need {draws}. Lower draws.")
+    thinned = values[np.arange(draws) * len(values) // draws]
+    return int((thinned < truth).sum() + rng.integers((thinned == truth).sum() + 1))
+
+
+def _replicate(
+    model: GPSSM, backend: str, options: dict, length: int, draws: int, seed: int, replicate: int
+) -> dict[str, Any]:
+    rng = np.random.default_rng([seed, replicate])
+    truth = draw_truth(model, length, rng)
+    for_fit, for_truth, for_draws = map(int, rng.integers(2**63, size=3))
+    with warnings.catch_warnings():  # the result counts them
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        fitted = fit(model, truth.data, backend, seed=for_fit, **options)
+    true, inferred = _quantities(truth, for_truth, 1), _quantities(fitted, for_draws, draws)
+    ranks = {name: rank(true[name][0], inferred[name], draws, rng) for name in true}
+    return {"ranks": ranks, "converged": fitted.converged}
