@@ -73,19 +73,10 @@ def compare(
         threads: How many methods run at once. The scores do not depend on it.
         progress: Called with a method's label and a message, from that method's thread.
     """
-    if not isinstance(model, GPSSM):
-        raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    methods, holdout = check_comparison(
+        model, train, test, backends, horizon, seed, baselines, stride, continues
+    )
     sequences, truth = _unpack(train)
-    holdout = plan_holdout(sequences, _unpack(test)[0], horizon, stride, continues)
-    if backends is None:
-        backends = [
-            name
-            for name in DEFAULT_BACKENDS
-            if has_closed_form(model) or not method_named(name).closed_form
-        ]
-    methods = labelled_methods(backends, baselines)
-    for method in methods.values():
-        _check_method(model, sequences, method, seed)
     if type(threads) is not int or threads < 1:
         raise ValueError(f"threads must be a whole number from 1 up, got {threads!r}.")
     draws = check_count("draws", draws, minimum=2)
@@ -94,6 +85,33 @@ def compare(
     for label, status in comparison.failures.items():
         warnings.warn(f"{label} has no scores ({status}).", RuntimeWarning, stacklevel=2)
     return comparison
+
+
+def default_backends(model: GPSSM) -> list[str]:
+    return [
+        n for n in DEFAULT_BACKENDS if has_closed_form(model) or not method_named(n).closed_form
+    ]
+
+
+def check_comparison(
+    model: GPSSM,
+    train: Records,
+    test: Records,
+    backends: Backends | None,
+    horizon: int,
+    seed: int,
+    baselines: bool,
+    stride: int | None,
+    continues: bool,
+) -> tuple[dict[str, Method], Holdout]:
+    """Raise at once whatever `compare` would refuse. Return what it would run, and on what."""
+    if not isinstance(model, GPSSM):
+        raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    sequences = _unpack(train)[0]
+    methods = labelled_methods(default_backends(model) if backends is None else backends, baselines)
+    for method in methods.values():
+        _check_method(model, sequences, method, seed)
+    return methods, plan_holdout(sequences, _unpack(test)[0], horizon, stride, continues)
 
 
 def _unpack(records: Any) -> tuple[list[Series], list[Simulation] | None]:

@@ -184,7 +184,9 @@ class Comparison:
         """The main columns of `table` as text, narrow enough for a terminal."""
         table = self.table
         columns = {
-            name.replace("coverage_90_r", "r"): table[name].map(form.format, "ignore").fillna("")
+            name.replace("coverage_90_r", "r"): table[name]
+            .map(form.format)
+            .where(table[name].notna(), "")
             for name, form in FORMATS.items()
         }
         status = table["status"].str.partition(":")[0]

@@ -2,7 +2,7 @@
 
 Forecasts from nearby origins share outcomes, so their scores are correlated. The variance of a
 mean score is therefore taken from its slowest fluctuations alone: the mean square of the first ν
-cosine coefficients of the origins' scores, with ν no more than the number of forecasts that share
+cosine coefficients of the origins' scores, with ν at most half the number of forecasts that share
 no row. The error then follows Student's t with ν degrees of freedom (the equal-weighted cosine
 estimator of Lazarus, Lewis, Stock and Watson, 2018).
 """
@@ -42,7 +42,7 @@ def mean_score(values: np.ndarray, overlap: int) -> Estimate:
     totals, counts = np.nansum(rows, 1)[counts > 0], counts[counts > 0]
     size = len(counts)
     mean = totals.sum() / counts.sum() if size else np.nan
-    freedom = int(min(size / overlap, size ** (2 / 3), size - 1))
+    freedom = int(min(np.ceil(size / (2 * overlap)), size ** (2 / 3)))
     if freedom < 2:
         return Estimate(mean, np.nan, 0)
     cosines = dct((totals - mean * counts) / counts.mean(), norm="ortho")[1 : freedom + 1]

@@ -2,19 +2,21 @@
 
 Let z[j, h] = (y - mean) / sd be the error of step h of the forecast from origin j, and
 
-    s[h]² = (Σ_j w_j z[j, h]² + k s[h-1]²) / (Σ_j w_j + k),        s[0] = 1.
+    s[h]² = (Σ_j w_j z[j, h]² + k p[h]) / (Σ_j w_j + k).
 
 The sums run over errors whose outcome was known at the new origin, and w halves every HALF_LIFE
-of them. A step with few errors so leans on the step before it. Step h of a new forecast is
-stretched about its mean by s[h], and by the ratio of Student's 95% point to the normal's, because
-s[h] is itself an estimate from few independent errors.
+of them. A step with few errors leans on p[h], the estimate for the step before, or 1 at first.
+
+Step h of a new forecast is stretched about its mean by s[h], and by the ratio of Student's 95%
+point to the normal's, because s[h] rests on few independent errors. It is narrowed no further than
+to the 90% upper confidence bound of s[h]: a forecast with sharp edges soon loses coverage.
 """
 
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import bdtrc, ndtri, stdtrit
+from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.prediction.forecast import Forecast
@@ -39,20 +41,25 @@ def spread_factors(errors: np.ndarray, origins: np.ndarray, at: ArrayLike) -> np
     `errors` is z as (origin, step, output), with NaN where there was no outcome.
     """
     _, steps, outputs = errors.shape
-    variance = np.ones((np.size(at), steps + 1, outputs))
-    freedom = np.empty_like(variance[:, 1:])
+    variance, freedom = np.empty((2, np.size(at), steps, outputs))
+    prior = np.ones((np.size(at), outputs))
     for step, output in np.ndindex(steps, outputs):
         seen = ~np.isnan(errors[:, step, output])
         squares = errors[seen, step, output] ** 2
         known = np.searchsorted(origins[seen] + step, at)
         total, weight = _fading_sums(np.array([squares, np.ones_like(squares)]), known, HALF_LIFE)
-        prior = PRIOR_WEIGHT * variance[:, step, output]
-        variance[:, step + 1, output] = (total + prior) / (weight + PRIOR_WEIGHT)
+        guesses = np.array([prior[:, output], np.ones_like(total)])
+        leaning, alone = (total + PRIOR_WEIGHT * guesses) / (weight + PRIOR_WEIGHT)
+        variance[:, step, output] = leaning
+        # One lucky forecast is lucky at every step, and must not narrow each more than the last.
+        prior[:, output] = np.maximum(leaning, alone)
         # An error is new only as far as its forecast does not overlap the one before. Fading
         # weights hold as much information as twice their sum.
         new = np.minimum(1, np.diff(origins[seen], prepend=-np.inf) / (step + 1))
         freedom[:, step, output] = PRIOR_FREEDOM + _fading_sums(new[None], known, 2 * HALF_LIFE)
-    return np.sqrt(variance[:, 1:]) * stdtrit(freedom, 0.95) / ndtri(0.95)
+    spread = np.sqrt(variance)
+    at_most = spread * np.sqrt(freedom / chdtri(freedom, 0.9))
+    return np.maximum(spread * stdtrit(freedom, 0.95) / ndtri(0.95), np.minimum(at_most, 1))
 
 
 def _fading_sums(rows: np.ndarray, counts: np.ndarray, half_life: float) -> np.ndarray:
@@ -108,7 +115,7 @@ def interval_failure(pits: np.ndarray, names: tuple[str, ...]) -> str | None:
         misses, count = int((np.abs(recent - 0.5) > 0.45).sum()), len(recent)
         if misses > 0.2 * count and bdtrc(misses - 1, count, 0.1) < 1e-4 / len(names):
             return (
-                f"One step ahead, the 90% intervals for {name!r} held only {1 - misses / count:.0%} "
-                f"of the history's last {count} values. Widen them with recalibrate=True."
+                f"One step ahead, the 90% intervals for {name!r} missed {misses} of the history's "
+                f"last {count} values. Widen them with recalibrate=True."
             )
     return None

@@ -1,6 +1,6 @@
 """The look that all figures share. Nothing here changes Matplotlib's global settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -19,6 +19,7 @@ COLOURS = {
 }
 SPARE_COLOURS = ("#56B4E9", "#332288", "#882255", "#999933")
 MARKERS = "osD^vPX*"
+VARIANTS = (("-", "full"), ("--", "none"), (":", "left"), ("-.", "top"))
 TRUTH = "#000000"
 BAND = "#E4E4E4"  # what chance alone would give
 
@@ -34,8 +35,9 @@ def line_styles(backends: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         shade = COLOURS.get(name) or next(spare)
         marker = MARKERS[(list(COLOURS).index(name) if name in COLOURS else place) % len(MARKERS)]
         labels = [label for label in backends if backends[label] == name]
-        for label, dashes in zip(labels, cycle(["-", "--", ":", "-."])):
-            styles[label] = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 4}
+        for label, (dashes, fill) in zip(labels, cycle(VARIANTS)):
+            look = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 4}
+            styles[label] = look | {"fillstyle": fill, "label": plain(label)}
     return styles
 
 
@@ -59,4 +61,14 @@ def axes(ax: Axes | None = None, size: tuple[float, float] = (6.0, 3.6)) -> Axes
 
 def legend(ax: Axes) -> None:
     """A legend to the right of the axes, where it hides nothing."""
-    ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def place_of(choice: int | str, names: Sequence[str], kind: str) -> int:
+    """The position of a column or state that was chosen by name or by number."""
+    if choice in names:
+        return names.index(choice)
+    if isinstance(choice, int) and 0 <= choice < len(names):
+        return choice
+    raise ValueError(f"There is no {kind} {choice!r}. Choose from {list(names)}, or by number.")

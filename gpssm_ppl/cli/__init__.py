@@ -1,0 +1,29 @@
+"""The `gpssm` command. JAX is imported only once the input has been checked."""
+
+from typer import Typer
+
+from gpssm_ppl.cli import commands, studies
+from gpssm_ppl.cli.flags import with_groups
+from gpssm_ppl.cli.terminal import speaking_plainly
+
+app = Typer(
+    help="Fit Gaussian-process state-space models, and compare the ways to infer them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    commands.compare,
+    commands.fit,
+    commands.forecast,
+    commands.simulate,
+    commands.backends,
+    studies.sbc,
+    studies.study,
+):
+    app.command()(speaking_plainly(with_groups(command)))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app(arguments, prog_name="gpssm")

@@ -1,0 +1,95 @@
+"""What the command line says while it works: progress, warnings and errors, all on stderr."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from typer import Exit
+
+from gpssm_ppl.inference.progress import listening
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FLAGS = (
+    "outputs|inputs|time|group|missing|date_format|decimal|step|fill_inputs|separator|header|"
+    "skip_rows|overwrite|recalibrate|emission|method"
+)
+COUNTS = "state_dim|num_inducing|input_lags|skip_rows"
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def in_flags(message: object) -> str:
+    """A message of the library on one line, with its keywords spelled as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match[1].replace("_", "-"), match[2]
+        return {"True": f"--{name}", "False": f"--no-{name}", "'": f"--{name} '"}.get(
+            value, f"--{name}"
+        )
+
+    text = " ".join(str(message).split()).replace("pass continues=False", "leave out --continues")
+    text = re.sub(rf"(?<!['\w])({FLAGS})=(True|False|')?", flag, text)
+    return re.sub(
+        rf"(?<!['\w.])({COUNTS})(?= must| or)", lambda m: "--" + m[1].replace("_", "-"), text
+    )
+
+
+def say(message: object) -> None:
+    _console().print(message)
+
+
+def speaking_plainly(command: Callable[..., None]) -> Callable[..., None]:
+    """Give warnings and expected errors one line each, and errors their exit status."""
+
+    @wraps(command)
+    def wrapped(**arguments: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {in_flags(message)}")
+            try:
+                command(**arguments)
+            except BrokenPipeError:  # Typer ends quietly
+                raise
+            except (ValueError, OSError, ArithmeticError, MemoryError) as error:
+                say(f"Error: {in_flags(error) or type(error).__name__}")
+                raise Exit(
+                    BAD_INPUT if isinstance(error, ValueError | OSError) else FAILED
+                ) from None
+            except KeyboardInterrupt:
+                say("Interrupted.")
+                raise Exit(INTERRUPTED) from None
+
+    return wrapped
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[str, str], None]]:
+    """Yield a function of a label and its latest message: a spinner each, or a plain log."""
+    console, tasks = Console(stderr=True), {}
+    label, message = (TextColumn(f"{{task.fields[{n}]}}", markup=False) for n in ("label", "text"))
+    columns = SpinnerColumn(), label, TimeElapsedColumn(), message
+    live = console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=not live) as display:
+
+        def show(label: str, text: str) -> None:
+            ended = text == "ok" or text.startswith("failed")
+            if not live and (ended or label not in tasks):
+                say(f"{label}: {text}")
+            if label not in tasks:
+                tasks[label] = display.add_task("", total=1, label=label, text=text)
+            display.update(tasks[label], text=text, completed=ended)
+
+        yield show
+
+
+@contextmanager
+def working_on(label: str) -> Iterator[None]:
+    """Show the progress that this thread reports."""
+    with progress_display() as show, listening(lambda text: show(label, text)):
+        yield

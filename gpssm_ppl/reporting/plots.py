@@ -1,0 +1,29 @@
+"""The public figures. Each draws on the axes that it is given, or on new ones, and returns them."""
+
+from gpssm_ppl.reporting.forecast_plots import (
+    plot_by_horizon,
+    plot_calibration,
+    plot_forecast,
+    plot_pit,
+    plot_rolling_forecasts,
+)
+from gpssm_ppl.reporting.posterior_plots import (
+    plot_dependencies,
+    plot_levels,
+    plot_noise,
+    plot_transition,
+)
+from gpssm_ppl.reporting.ranks import plot_ranks
+
+__all__ = [
+    "plot_by_horizon",
+    "plot_calibration",
+    "plot_dependencies",
+    "plot_forecast",
+    "plot_levels",
+    "plot_noise",
+    "plot_pit",
+    "plot_ranks",
+    "plot_rolling_forecasts",
+    "plot_transition",
+]
