@@ -22,7 +22,7 @@ from gpssm_ppl.inference.starting import delayed, filled_outputs, in_own_units
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.sparse_gp import SparseGP, point_evidence
 from gpssm_ppl.models.state_space import Gaussian
 
@@ -89,7 +89,7 @@ def linear(
     return _linear_posterior(shell, batch, fitted, key, **fields)
 
 
-@jax.jit
+@compiled
 @partial(jax.value_and_grad, has_aux=True)
 def _regression_bound(position: dict, points: Array, targets: Array, weight: Array) -> tuple:
     """Titsias's collapsed bound for GP regression, with a broad prior on log hyperparameters."""

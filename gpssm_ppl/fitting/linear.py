@@ -19,6 +19,7 @@ from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import delay_states
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Conditional, Gaussian, StateSpace
 
 TOLERANCE = 1e-3  # nats a time step, over PATIENCE iterations
@@ -33,7 +34,7 @@ class LinearModel(NamedTuple):
     observation_cov: Any
 
 
-@jax.jit
+@compiled
 def _expectation(model: LinearModel, batch: Batch) -> tuple[Moments, Array]:
     system = StateSpace(
         model.initial,

@@ -11,10 +11,11 @@ chosen by its predictive density. With a linear emission that is the fully adapt
 GP emission the proposal uses g's tangent, and weights correct for it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gpssm_ppl.models.batch import Batch
@@ -30,18 +31,20 @@ from gpssm_ppl.models.state_space import (
 
 
 class Randomness(NamedTuple):
-    """All that a sweep needs, drawn outside its loop, where drawing is far cheaper."""
+    """All that a sweep needs, drawn beforehand: in a loop, drawing would cost more than the rest."""
 
-    shocks: Array  # (time, particle, state + output)
-    uniforms: Array  # (time + 1, particle)
+    shocks: Any  # (time, particle, state + output)
+    uniforms: Any  # (time + 1, particle)
 
 
-def randomness(key: Array, batch: Batch, state_dim: int, particles: int) -> Randomness:
-    time, outputs = batch.y.shape
-    first, second = jax.random.split(key)
+def randomness(
+    rng: np.random.Generator, shape: tuple[int, ...], state_dim: int, particles: int
+) -> Randomness:
+    """For outputs of shape (..., time, output)."""
+    *chains, time, outputs = shape
     return Randomness(
-        jax.random.normal(first, (time, particles, state_dim + outputs)),
-        jax.random.uniform(second, (time + 1, particles)),
+        rng.standard_normal((*chains, time, particles, state_dim + outputs)),
+        rng.random((*chains, time + 1, particles)),
     )
 
 

@@ -35,7 +35,7 @@ from gpssm_ppl.inference.step_sizes import hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.sparse_gp import Evidence
 from gpssm_ppl.models.state_space import collapse, path_evidence
 
@@ -48,7 +48,6 @@ class State(NamedTuple):
     inducing: dict[str, Any]
     adam: Any
     natural: dict[str, Evidence]  # η of each q(v), less the prior's
-    key: Array
 
 
 class Outcome(NamedTuple):
@@ -60,7 +59,7 @@ class Outcome(NamedTuple):
     factors: dict[str, Any]
 
 
-@partial(jax.jit, static_argnames=("particles", "windowed"))
+@compiled(static_argnames="windowed")
 def iterate(
     model: GPSSM,
     state: State,
@@ -69,7 +68,7 @@ def iterate(
     weight: Array,
     rates: tuple,
     rho: float,
-    particles: int,
+    random: csmc.Randomness,
     windowed: bool,
 ) -> tuple[State, Array, Outcome]:
     """One iteration on a stack of chains or windows, each of whose rows counts by `weight`."""
@@ -87,21 +86,19 @@ def iterate(
     _, means, factors = collapse(natural)
     system = system.given(means, jax.tree.map(gram, factors))
 
-    def sweep(batch: Batch, path: Array, key: Array) -> Array:
-        if windowed:  # its first and last states tie a window to the rest of the path
-            batch = batch.rows(slice(1, None))
-        random = csmc.randomness(key, batch, model.state_dim, particles)
+    def sweep(batch: Batch, path: Array, random: csmc.Randomness) -> Array:
         if not windowed:
             return csmc.sweep(system, batch, path, random, exact=False)
+        # Its first and last states tie a window to the rest of the path.
+        inner = batch.rows(slice(1, None))
         return path.at[1:].set(
-            csmc.sweep(system, batch, path[1:], random, exact=False, before=path[0])
+            csmc.sweep(system, inner, path[1:], random, exact=False, before=path[0])
         )
 
-    keys = jax.random.split(state.key, len(paths) + 1)
     direction, adam = ADAM.update(gradient, state.adam)
     moved = jax.tree.map(lambda x, r, d: x + r * d, (state.free, state.inducing), rates, direction)
     outcome = Outcome(value, gradient[0], values | means, factors)
-    return State(*moved, adam, natural, keys[0]), jax.vmap(sweep)(rows, paths, keys[1:]), outcome
+    return State(*moved, adam, natural), jax.vmap(sweep)(rows, paths, random), outcome
 
 
 def _windows(
@@ -153,7 +150,7 @@ def run(
         )
         for site, z in inducing.items()
     }
-    state = State(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior, key)
+    state = State(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior)
     steps = hyperparameter_steps(model, batch, jax.device_get(model.values(free)))
     trace: list[float] = []
 
@@ -164,8 +161,10 @@ def run(
         rates = {n: rate * scales[n] for n in free}, dict.fromkeys(inducing, rate / 4)
         where = (0, next(windows)) if windowed else (slice(None), slice(None))
         rows = batch.rows(where[1]) if windowed else everything
+        shape = (chains, window if windowed else len(batch.y), batch.y.shape[1])
+        random = csmc.randomness(rng, shape, model.state_dim, particles)
         state, paths[where], outcome = iterate(
-            model, state, rows, paths[where], weight, rates, rho, particles, windowed
+            model, state, rows, paths[where], weight, rates, rho, random, windowed
         )
         trace.append(float(outcome.objective))
         report(f"iteration {len(trace)}")

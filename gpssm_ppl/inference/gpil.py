@@ -38,7 +38,7 @@ from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.expectations import Regression, expected_errors
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import diagonal
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import Conditional, StateSpace
 
 FLOORS = (0.05, 0.25)  # as shares of the start's one-step predictive standard deviations
@@ -72,7 +72,7 @@ def expected_log_density(part: Conditional, data: Regression) -> Array:
     return -(data.weight * (error / variance + jnp.log(2 * jnp.pi * variance))).sum() / 2
 
 
-@jax.jit
+@compiled
 def e_step(
     model: GPSSM, position: Position, batch: Batch, training: Batch
 ) -> tuple[Filtered, Moments, dict[str, Array]]:
@@ -83,7 +83,7 @@ def e_step(
     return filtered, smooth(cut), sites
 
 
-@jax.jit
+@compiled
 @partial(jax.value_and_grad, has_aux=True)
 def m_objective(
     position: Position, model: GPSSM, batch: Batch, q: Moments, floors: tuple
@@ -100,7 +100,7 @@ def m_objective(
     return value, None
 
 
-@jax.jit
+@compiled
 def _first_targets(model: GPSSM, free: dict, batch: Batch, path: Array) -> dict[str, Array]:
     """A GP regression on the start's states, read off at the pseudo-inputs."""
     parts = system_along(model, free, batch, path).functions

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+
+class Randomness(NamedTuple):
+    normals: Any  # the momentum, and any that the caller needs
+    uniforms: Any  # two: for the step's jitter and for the Metropolis test
+
+
+def randomness(rng: np.random.Generator, shape: tuple[int, ...], normals: int) -> Randomness:
+    return Randomness(rng.standard_normal((*shape, normals)), rng.random((*shape, 2)))
 
 
 class Transition(NamedTuple):
@@ -26,7 +36,7 @@ def transition(
     step_size: Array,
     steps: int,
 ) -> Transition:
-    """Leapfrog and a Metropolis test. Of two `uniforms`, one jitters the step against cycles."""
+    """Leapfrog and a Metropolis test. The step is jittered, against cycles."""
     size = step_size * (0.7 + 0.6 * uniforms[0])
 
     # The first pass has length zero and only evaluates the start, so that the gradient is

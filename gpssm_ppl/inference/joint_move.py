@@ -13,6 +13,7 @@ variables so that the path follows the parameters θ = (v, log Q, log R):
 The linearisation only chooses coordinates, so its errors cost acceptance and never exactness.
 """
 
+import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,8 +29,6 @@ from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import diagonal, matmul, transpose
 from gpssm_ppl.models.state_space import StateSpace, log_joint, path_evidence, step_inputs
-
-import os
 
 NOISES = ("process_noise", "observation_noise")
 AUXILIARY_SD = float(os.environ.get("AUX", 0.07))  # s, standardised
@@ -67,14 +66,13 @@ def move(
     draw: Draw,
     typical_noises: dict[str, Any],
     tuning: hmc.Tuning,
-    key: Array,
+    random: hmc.Randomness,
 ) -> tuple[Draw, Array, Array]:
     """The new draw, the acceptance probability, and the gradient in the noises."""
     current = model.state_space(model.values(draw.free))
     noises, unravel = ravel_pytree(noises_of(draw.free))
     cuts = [draw.path.size, draw.path.size + draw.v["v"].size]
-    normal_key, uniform_key = jax.random.split(key)
-    blur, momentum = jnp.split(jax.random.normal(normal_key, (sum(cuts) + len(noises),)), cuts[:1])
+    blur, momentum = jnp.split(random.normals, cuts[:1])
     auxiliary = draw.path + AUXILIARY_SD * blur.reshape(draw.path.shape)
 
     def system_at(noises: dict[str, Any], v: Array) -> tuple[StateSpace, Array]:
@@ -117,8 +115,9 @@ def move(
 
     z = tangent_at(current.given(draw.v), anchor).posterior().whiten(draw.path)
     start = jnp.zeros_like(momentum).at[: z.size].set(z.ravel())
-    uniforms = jax.random.uniform(uniform_key, (2,))
-    result = hmc.transition(log_density, start, momentum, uniforms, jnp.exp(tuning.log_step), STEPS)
+    result = hmc.transition(
+        log_density, start, momentum, random.uniforms, jnp.exp(tuning.log_step), STEPS
+    )
     # Where rounding has broken the coordinates themselves, stay put.
     sound = jnp.isfinite(result.extra.path).all()
     moved = jax.tree.map(lambda new, old: jnp.where(sound, new, old), result.extra, draw)

@@ -12,7 +12,7 @@ one iteration makes four moves, each of which leaves p(x, v, θ | y) invariant:
 Step sizes and masses adapt during warm-up only. It gives up nothing but time.
 """
 
-from functools import partial
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -30,10 +30,8 @@ from gpssm_ppl.inference.starting import regressed_v, starting_point
 from gpssm_ppl.inference.step_sizes import hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import collapse, log_joint, path_evidence
-
-import os
 
 HYPER_STEPS = int(os.environ.get("HS", 4))
 JOINT_MOVES = int(os.environ.get("JM", 2))
@@ -46,8 +44,14 @@ class Tunings(NamedTuple):
     typical_noises: dict[str, Any]
 
 
+class Randomness(NamedTuple):
+    sweep: csmc.Randomness
+    hyper: hmc.Randomness
+    joint: hmc.Randomness
+
+
 def draw_parameters(
-    model: GPSSM, batch: Batch, draw: Draw, tuning: hmc.Tuning, key: Array
+    model: GPSSM, batch: Batch, draw: Draw, tuning: hmc.Tuning, random: hmc.Randomness
 ) -> tuple[Draw, Array, Array]:
     """Moves 2 and 3. Returns the draw, the acceptance probability and the gradient in θ."""
     flat, unravel = ravel_pytree(draw.free)
@@ -60,13 +64,11 @@ def draw_parameters(
         log_marginal, means, factors = collapse(evidence)
         return log_marginal + rest + log_prior, (free, means, factors)
 
-    sizes, as_v = ravel_pytree(draw.v)
-    normal_key, uniform_key = jax.random.split(key)
-    momentum, noise = jnp.split(
-        jax.random.normal(normal_key, (len(flat) + len(sizes),)), [len(flat)]
+    momentum, noise = jnp.split(random.normals, [len(flat)])
+    step_size, as_v = jnp.exp(tuning.log_step), ravel_pytree(draw.v)[1]
+    result = hmc.transition(
+        log_density, 0 * flat, momentum, random.uniforms, step_size, HYPER_STEPS
     )
-    uniforms, step_size = jax.random.uniform(uniform_key, (2,)), jnp.exp(tuning.log_step)
-    result = hmc.transition(log_density, 0 * flat, momentum, uniforms, step_size, HYPER_STEPS)
     free, means, factors = result.extra
     v = jax.tree.map(
         lambda m, f, e: m + jnp.einsum("oij,oj->oi", f, e), means, factors, as_v(noise)
@@ -78,53 +80,60 @@ def draw_parameters(
     )
 
 
+def randomness(rng: np.random.Generator, batch: Batch, draws: Draw, particles: int) -> Randomness:
+    """For one iteration of a stack of chains."""
+    chains, _, state_dim = draws.path.shape
+
+    def size(*parts: Any) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(parts)) // chains
+
+    moving = size(draws.path, draws.path, draws.v["v"], noises_of(draws.free))
+    return Randomness(
+        csmc.randomness(rng, (chains, *batch.y.shape), state_dim, particles),
+        hmc.randomness(rng, (chains,), size(draws.free, draws.v)),
+        hmc.randomness(rng, (chains, JOINT_MOVES), moving),
+    )
+
+
 def iterate(
-    model: GPSSM,
-    batch: Batch,
-    draw: Draw,
-    tunings: Tunings,
-    key: Array,
-    rate: Array,
-    particles: int,
+    model: GPSSM, batch: Batch, draw: Draw, tunings: Tunings, random: Randomness, rate: Array
 ) -> tuple[Draw, Tunings, dict[str, Array]]:
     """One iteration of one chain. It adapts at `rate`, and is exact when that is zero."""
-    sweep_key, hyper_key, joint_key = jax.random.split(key, 3)
     system = model.state_space(model.values(draw.free)).given(draw.v)
-    random = csmc.randomness(sweep_key, batch, model.state_dim, particles)
-    path = csmc.sweep(system, batch, draw.path, random, exact=True)
+    path = csmc.sweep(system, batch, draw.path, random.sweep, exact=True)
     stats = {
         "states_renewed": ((path != draw.path).any(-1) & batch.real).sum() / batch.real.sum(),
         "lp": (log_joint(system, batch, path) * batch.real).sum(),
     }
-    draw, *outcome = draw_parameters(
-        model, batch, draw._replace(path=path), tunings.hyper, hyper_key
+    draw, acceptance, gradient = draw_parameters(
+        model, batch, draw._replace(path=path), tunings.hyper, random.hyper
     )
 
-    def joint(carry: tuple[Draw, hmc.Tuning], key: Array) -> tuple[tuple, Array]:
-        draw, *outcome = joint_move.move(
-            model, batch, carry[0], tunings.typical_noises, carry[1], key
+    def joint(carry: tuple[Draw, hmc.Tuning], random: hmc.Randomness) -> tuple[tuple, Array]:
+        draw, tuning = carry
+        draw, acceptance, gradient = joint_move.move(
+            model, batch, draw, tunings.typical_noises, tuning, random
         )
-        return (draw, carry[1].adapted(*outcome, rate)), outcome[0]
+        return (draw, tuning.adapted(acceptance, gradient, rate)), acceptance
 
-    keys = jax.random.split(joint_key, JOINT_MOVES)
-    (draw, joint_tuning), acceptances = jax.lax.scan(joint, (draw, tunings.joint), keys)
+    (draw, joint_tuning), acceptances = jax.lax.scan(joint, (draw, tunings.joint), random.joint)
     typical = {n: old + rate * (draw.free[n] - old) for n, old in tunings.typical_noises.items()}
-    stats |= {"hyper_acceptance": outcome[0], "joint_acceptance": acceptances.mean()}
-    return draw, Tunings(tunings.hyper.adapted(*outcome, rate), joint_tuning, typical), stats
+    stats |= {"hyper_acceptance": acceptance, "joint_acceptance": acceptances.mean()}
+    hyper_tuning = tunings.hyper.adapted(acceptance, gradient, rate)
+    return draw, Tunings(hyper_tuning, joint_tuning, typical), stats
 
 
-@partial(jax.jit, static_argnames="particles")
+@compiled
 def _iterate_chains(
-    model: GPSSM, batch: Batch, probes: Array, chains: tuple, rate: float, particles: int
+    model: GPSSM, batch: Batch, probes: Array, chains: tuple, random: Randomness, rate: float
 ) -> tuple[tuple, dict[str, Any]]:
-    def one(draw: Draw, tunings: Tunings, key: Array) -> tuple[tuple, dict[str, Any]]:
-        key, this = jax.random.split(key)
-        draw, tunings, stats = iterate(model, batch, draw, tunings, this, rate, particles)
+    def one(draw: Draw, tunings: Tunings, random: Randomness) -> tuple[tuple, dict[str, Any]]:
+        draw, tunings, stats = iterate(model, batch, draw, tunings, random, rate)
         sites = model.values(draw.free) | draw.v
         record = {"sites": sites, "stats": stats, "watched": mixing.watched(model, sites, probes)}
-        return (draw, tunings, key), record
+        return (draw, tunings), record
 
-    return jax.vmap(one)(*chains)
+    return jax.vmap(one)(*chains, random)
 
 
 def first_tunings(model: GPSSM, batch: Batch, free: dict[str, Any]) -> Tunings:
@@ -138,9 +147,10 @@ def first_tunings(model: GPSSM, batch: Batch, free: dict[str, Any]) -> Tunings:
     return Tunings(tuning(curvature), tuning(noises_of(curvature)), noises_of(free))
 
 
-def _dispersed(model: GPSSM, batch: Batch, count: int, key: Array) -> tuple[tuple, np.ndarray]:
+def _dispersed(
+    model: GPSSM, batch: Batch, count: int, rng: np.random.Generator
+) -> tuple[tuple, np.ndarray]:
     """Chains that begin apart, above all in how they split the noise between Q and R."""
-    rng = host_rng(key)
     free, start = starting_point(model, batch)
     paths, chains = draw_paths(start, batch, rng, count, padded=True), []
     for path, shift in zip(paths, np.linspace(-1.5, 0.5, count), strict=True):
@@ -154,7 +164,7 @@ def _dispersed(model: GPSSM, batch: Batch, count: int, key: Array) -> tuple[tupl
         draw = Draw(path, regressed_v(model, moved, batch, path), moved)
         chains.append((draw, first_tunings(model, batch, moved)))
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *chains)
-    return (*stacked, jax.random.split(key, count)), mixing.probe_points(batch, start.mean)
+    return stacked, mixing.probe_points(batch, start.mean)
 
 
 def default_budget(model: GPSSM, batch: Batch) -> int:
@@ -183,8 +193,13 @@ def run(
     budget = default_budget(model, batch) if max_draws is None else max_draws
     if not isinstance(budget, int) or budget < 8:
         raise ValueError(f"pgas's max_draws must be a whole number from 8 up, not {max_draws!r}.")
-    state, probes = _dispersed(model, batch, chains, key)
-    advance = partial(_iterate_chains, *jax.device_put((model, batch, probes)), particles=particles)
+    rng = host_rng(key)
+    state, probes = _dispersed(model, batch, chains, rng)
+    constants = jax.device_put((model, batch, probes))
+
+    def advance(state: tuple, rate: float) -> tuple[tuple, dict[str, Any]]:
+        return _iterate_chains(*constants, state, randomness(rng, batch, state[0], particles), rate)
+
     for iteration in range(warmup):
         state, _ = jax.block_until_ready(advance(state, 0.1 - 0.085 * iteration / warmup))
         report(f"warm-up {iteration + 1} of {warmup}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from gpssm_ppl.inference.chain import Chain, colour_all
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import StateSpace
 
 SYSTEMS = 125  # draws of f that prediction works with at a time
@@ -112,7 +112,7 @@ class Posterior:
         return _systems(self.model, sites, factors, self.redraw_f)
 
 
-@partial(jax.jit, static_argnames="noisy_v")
+@compiled(static_argnames="noisy_v")
 def _systems(model: GPSSM, sites: dict, factors: dict, noisy_v: bool) -> StateSpace:
     def one(values: dict[str, Array], factor: dict[str, Array]) -> StateSpace:
         return model.state_space(values, noisy_v=noisy_v).given(values, jax.tree.map(gram, factor))

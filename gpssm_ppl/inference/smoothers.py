@@ -18,7 +18,7 @@ from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import StateSpace
 
 SYSTEMS = 50  # draws of f under which new data are smoothed
@@ -30,7 +30,7 @@ def _one(systems: StateSpace, index: int = 0) -> StateSpace:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], systems)
 
 
-@partial(jax.jit, static_argnames="rule")
+@compiled(static_argnames="rule")
 def smoothed_chain(rule: Rule, system: StateSpace, batch: Batch) -> Chain:
     return Chain.from_moments(smooth(run_filter(rule, system, batch)))
 
@@ -55,11 +55,7 @@ def _gaussian(posterior: Posterior, batch: Batch, draws: int, key: Array) -> np.
     return paths.reshape(-1, *paths.shape[2:])[:draws]
 
 
-@partial(jax.jit, static_argnames="exact")
-def _sweep(system: StateSpace, batch: Batch, path: Array, key: Array, exact: bool) -> tuple:
-    key, this = jax.random.split(key)
-    random = csmc.randomness(this, batch, system.state_dim, PARTICLES)
-    return csmc.sweep(system, batch, path, random, exact=exact), key
+_sweep = compiled(csmc.sweep, static_argnames="exact")
 
 
 def _particles(
@@ -77,11 +73,10 @@ def _particles(
         system = jax.device_put(_one(systems, chain % len(systems.initial.mean)))
         noise = rng.standard_normal((1, len(batch.y), system.state_dim))
         path = colour_all(smoothed_chain(quadrature, system, batch), noise)[0]
-        for _ in range(WARMUP_SWEEPS):
-            path, key = _sweep(system, batch, path, key, exact)
-        for draw in range(chain, draws, count):
-            path, key = _sweep(system, batch, path, key, exact)
-            paths[draw] = np.asarray(path)[: batch.length]
+        for draw in [chain] * WARMUP_SWEEPS + list(range(chain, draws, count)):
+            random = csmc.randomness(rng, batch.y.shape, system.state_dim, PARTICLES)
+            path = _sweep(system, batch, path, random, exact=exact)
+            paths[draw] = np.asarray(path)[: batch.length]  # the warm-up's are overwritten
     return paths
 
 

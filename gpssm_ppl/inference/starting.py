@@ -11,6 +11,7 @@ from gpssm_ppl.models.batch import Batch, Units
 from gpssm_ppl.models.binding import Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import StateSpace, collapse, path_evidence
 
 
@@ -88,7 +89,7 @@ def regressed_v(
     return collapse(path_evidence(system, batch, path, exact=True)[0])[1]
 
 
-@jax.jit
+@compiled
 def chain_along(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array) -> Chain:
     """The Gaussian posterior over states, with the model regressed on and linearised at a path."""
     return linearise(system_along(model, free, batch, path), batch, path).posterior()

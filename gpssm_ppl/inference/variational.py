@@ -29,13 +29,13 @@ from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.bound import collapsed_bound, fixed_bound
 from gpssm_ppl.inference.chain import Chain
 from gpssm_ppl.inference.optimise import Maximum, maximise
-from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram, invert, matmul, transpose
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import StateSpace
 
 
@@ -60,7 +60,7 @@ def to_chain(raw: Chain, batch: Batch) -> Chain:
     return Chain(raw.mean, raw.gain * ~batch.first[:, None, None], factor)
 
 
-@jax.jit
+@compiled
 def natural_gradient(batch: Batch, raw: Chain, gradient: Chain) -> Chain:
     """The inverse Fisher information of q(x) times a gradient."""
     chain = to_chain(raw, batch)
@@ -86,7 +86,7 @@ def objective(position: Position, model: GPSSM, batch: Batch) -> tuple[Array, di
     return bound + log_prior, found
 
 
-objective_and_gradient = jax.jit(jax.value_and_grad(objective, has_aux=True))
+objective_and_gradient = compiled(jax.value_and_grad(objective, has_aux=True))
 
 
 def optimise(
@@ -148,7 +148,7 @@ def run(
     )
 
 
-@jax.jit
+@compiled
 @partial(jax.value_and_grad, has_aux=True)
 def _fixed_objective(raw: Chain, system: StateSpace, batch: Batch) -> tuple[Array, Chain]:
     chain = to_chain(raw, batch)

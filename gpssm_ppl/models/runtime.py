@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import cache, partial, wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from platformdirs import user_cache_path
 
 CACHE_BYTES = 500_000_000
+# On the CPU these compile a third faster, and turn scans over tiny matrices into plain loops.
+CPU_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=65536",
+}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,6 +30,25 @@ def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
             return function(*args, **kwargs)
 
     return wrapped
+
+
+@cache
+def _compiler_options() -> dict[str, Any]:
+    """Those of CPU_OPTIONS that this XLA knows. They are not a stable interface."""
+    known = {}
+    for name, value in CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda x: x).lower(0).compile({name: value})
+            known[name] = value
+    return known
+
+
+def compiled(function: Callable | None = None, **options: Any) -> Any:
+    """`jax.jit` with the library's compiler options. JAX allows those only on outermost calls."""
+    if function is None:
+        return partial(compiled, **options)
+    jitted = cache(lambda: jax.jit(function, compiler_options=_compiler_options(), **options))
+    return wraps(function)(lambda *args, **kwargs: jitted()(*args, **kwargs))
 
 
 def require_float64() -> None:

@@ -1,7 +1,6 @@
 """Filtering new data under each of a posterior's systems."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +8,13 @@ import numpy as np
 
 from gpssm_ppl.inference.gaussian_filter import Filtered, Rule, run_filter
 from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
 
 CHUNK = 32  # rows filtered by one call, so that one compilation serves every length
 
 
-@partial(jax.jit, static_argnames="rule")
+@compiled(static_argnames="rule")
 def _filter_chunk(rule: Rule, systems: StateSpace, rows: Batch, before: Gaussian) -> Filtered:
     return jax.vmap(lambda system, state: run_filter(rule, system, rows, state))(systems, before)
 

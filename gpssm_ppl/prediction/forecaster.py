@@ -22,6 +22,7 @@ from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.smoothers import variational_chain
 from gpssm_ppl.models.batch import Batch, lagged
 from gpssm_ppl.models.linalg import diagonal
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
@@ -32,7 +33,7 @@ MOMENT_SYSTEMS = 20  # draws of a sampler's hyperparameters under the Gaussian m
 MEMORY = 1000  # observed rows of history that the filter reads before the first origin
 
 
-@partial(jax.jit, static_argnames="rule")
+@compiled(static_argnames="rule")
 def _step(
     rule: Rule | None, systems: StateSpace, paths: Paths, drive: Array, noise: Array, moves: Array
 ) -> tuple[Paths, Array]:
@@ -49,7 +50,7 @@ def _step(
     return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise)
 
 
-@jax.jit
+@compiled
 def _begin(states: Gaussian, noise: Array) -> Paths:
     return jax.vmap(lambda state, shocks: begin(state, _mirrored(shocks)))(states, noise)
 

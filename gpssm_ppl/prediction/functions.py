@@ -7,12 +7,13 @@ from jax import Array
 from gpssm_ppl.data.limits import check_count, check_memory
 from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.models.batch import Units
+from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Conditional
 
 POINTS = 64  # evaluated by one call, so that one compilation serves any number
 
 
-@jax.jit
+@compiled
 def _predict(parts: Conditional, points: Array) -> tuple[Array, Array]:
     return jax.vmap(lambda part: part.predict(points))(parts)
 
