@@ -14,11 +14,11 @@ from gpssm_ppl.fitting.result import Fit
 LOWEST_LOG_RATIO = -30.0  # keeps a mixture's density, which ArviZ divides by, above zero
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _HeldOut(ELPDData):
     """ArviZ reads precomputed pointwise scores only from a subclass that declares its kind."""
 
-    kind: str
+    kind: str = "loo"
 
 
 def stacking_weights(scores: dict[str, Scores]) -> dict[str, float]:
@@ -28,10 +28,9 @@ def stacking_weights(scores: dict[str, Scores]) -> dict[str, float]:
     densities = np.array([-s.nll[~np.isnan(s.y)] for s in scores.values()])
     # Taking each value's best score away changes no weight, and nothing underflows.
     densities = np.maximum(densities - densities.max(0), LOWEST_LOG_RATIO)
+    unused = {"se": 1.0, "p": 0.0, "n_samples": 1, "warning": False, "good_k": 0.7, "scale": "log"}
     held_out = {
-        label: _HeldOut(
-            "loo", row.sum(), 0.0, 0.0, 1, len(row), "log", False, 0.7, xr.DataArray(row)
-        )
+        label: _HeldOut(elpd=row.sum(), elpd_i=xr.DataArray(row), n_data_points=len(row), **unused)  # type: ignore[call-arg]
         for label, row in zip(scores, densities, strict=True)
     }
     return compare(held_out, method="stacking")["weight"].astype(float).to_dict()

@@ -128,7 +128,7 @@ def _score(forecast: Forecast, y: np.ndarray) -> dict[str, np.ndarray]:
         "mean": forecast.mean,
         "sd": forecast.sd,
         "nll": nll,
-        "crps": scoringrules.crps_ensemble(y, forecast.samples, 0, estimator="qd", backend="numpy"),
+        "crps": scoringrules.crps_ensemble(y, forecast.samples, 0, estimator="qd"),
         "pit": forecast.pit(y),
         "joint_nll": -joint / np.where(count, count, np.nan),
     }

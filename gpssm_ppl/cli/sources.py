@@ -78,4 +78,5 @@ def read_plan(path: Path, keywords: dict[str, Any]) -> pd.DataFrame:
     except ValueError as error:
         if f"no column {keywords['time']!r}" not in str(error):
             raise
-        return read_inputs(path, **keywords | {"time": None, "step": None})
+        keywords.update(time=None, step=None)
+        return read_inputs(path, **keywords)

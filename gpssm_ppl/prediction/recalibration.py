@@ -4,8 +4,8 @@ Let z[j, h] = (y - mean) / sd be the error of step h of the forecast from origin
 
     s[h]² = (Σ_j w_j z[j, h]² + k p[h]) / (Σ_j w_j + k).
 
-The sums run over errors whose outcome was known at the new origin, and w halves every HALF_LIFE
-of them. A step with few errors leans on p[h], the estimate for the step before, or 1 at first.
+The sums run over errors whose outcome was known at the new origin, and w and k halve every
+HALF_LIFE of them. A step with few errors leans on p[h], the step before's estimate, or 1 at first.
 
 Step h of a new forecast is stretched about its mean by s[h], and by the ratio of Student's 95%
 point to the normal's, because s[h] rests on few independent errors. It is narrowed no further than
@@ -23,7 +23,7 @@ from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.forecaster import Forecaster
 
 HALF_LIFE = 10
-PRIOR_WEIGHT = 2.0  # k
+PRIOR_WEIGHT = 2.0  # k, before any error
 PRIOR_FREEDOM = 5.0
 BACKTESTS = 50  # earlier ones would have next to no weight
 FEWEST_BACKTESTS = 10
@@ -49,7 +49,8 @@ def spread_factors(errors: np.ndarray, origins: np.ndarray, at: ArrayLike) -> np
         known = np.searchsorted(origins[seen] + step, at)
         total, weight = _fading_sums(np.array([squares, np.ones_like(squares)]), known, HALF_LIFE)
         guesses = np.array([prior[:, output], np.ones_like(total)])
-        leaning, alone = (total + PRIOR_WEIGHT * guesses) / (weight + PRIOR_WEIGHT)
+        trust = PRIOR_WEIGHT * 0.5 ** (known / HALF_LIFE)
+        leaning, alone = (total + trust * guesses) / (weight + trust)
         variance[:, step, output] = leaning
         # One lucky forecast is lucky at every step, and must not narrow each more than the last.
         prior[:, output] = np.maximum(leaning, alone)

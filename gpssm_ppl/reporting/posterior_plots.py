@@ -85,7 +85,7 @@ def plot_noise(
         lower, median, upper = np.quantile(draws, [0.05, 0.5, 0.95], axis=0)
         heights = rows + 0.8 * ((place + 0.5) / len(fits) - 0.5)
         ax.hlines(heights, lower, upper, color=looks[label]["color"])
-        ax.plot(median, heights, **looks[label] | {"linestyle": "", "markersize": 6})
+        ax.plot(median, heights, **style.unjoined(looks[label]))
     if truth is not None and (not of_states or _same_states(first, truth)):
         true = np.broadcast_to(getattr(truth, site), len(names))
         ax.vlines(true, rows - 0.45, rows + 0.45, style.TRUTH, "--", linewidth=1, label="truth")
@@ -138,7 +138,7 @@ def plot_levels(comparison: Comparison, ax: Axes | None = None) -> Axes:
     ax, places = style.axes(ax), np.arange(len(levels))
     ax.axhline(0.9, color=style.TRUTH, linewidth=0.8)
     for place, label in enumerate(methods):
-        look = method_styles(comparison)[label] | {"linestyle": "", "markersize": 7}
+        look = style.unjoined(method_styles(comparison)[label])
         beside = places + 0.6 * ((place + 0.5) / len(methods) - 0.5)
         ax.plot(beside, coverage[label].reindex(levels).to_numpy(), **look)
     ax.set_xticks(places, levels.str.replace("_", " "))

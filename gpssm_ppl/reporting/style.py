@@ -41,6 +41,11 @@ def line_styles(backends: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     return styles
 
 
+def unjoined(look: dict[str, Any]) -> dict[str, Any]:
+    """One of `line_styles`, for points that no line joins."""
+    return look | {"linestyle": "", "markersize": 7}
+
+
 def plain(text: object) -> str:
     """A user's name, made safe from mathtext and from legends' hiding of a leading underscore."""
     text = str(text).replace("$", r"\$")

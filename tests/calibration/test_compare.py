@@ -45,7 +45,7 @@ def test_the_table_tells_methods_apart(result):
     assert gap.value == pytest.approx(table.nll["constant"] - table.nll["sample"])
     assert gap.value > gap.margin
     assert table.width_90["bound"] < table.width_90["sample"]
-    assert table.stacking_weight.sum() == pytest.approx(1, abs=1e-4)
+    assert table.stacking_weight.sum() == pytest.approx(1, abs=0.015)  # ArviZ 1 rounds each to 0.01
     assert max(map(len, repr(result).splitlines())) <= 80
 
 
