@@ -48,4 +48,4 @@ def _leaves(tails: np.ndarray, gamma: float) -> float:
     inside = np.eye(1, size + 1)[0]
     for tail in tails[1:]:
         inside = np.convolve(inside, step)[: size + 1] * (tail > gamma)
-    return max(1 - inside[size] / poisson.pmf(size, size), 0.0)
+    return round(abs(1 - inside[size] / poisson.pmf(size, size)), 10)  # the rest is rounding error

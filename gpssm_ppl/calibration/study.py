@@ -111,7 +111,8 @@ def run_study(
     from_file = isinstance(data, os.PathLike) or (isinstance(data, str) and data.endswith(".toml"))
     settings = _read_file(Path(data)) if from_file else {"data": data}
     given = zip(FILE_KEYS[1:], (models, backends, seeds, horizon, stride, draws), strict=True)
-    names, cells = _plan(**settings | {name: value for name, value in given if value is not None})
+    settings |= {name: value for name, value in given if value is not None}
+    names, cells = _plan(**settings)
     rows = [
         name | row | {"error": outcome.error}
         for name, outcome in zip(
@@ -186,12 +187,13 @@ def _plan(
 def _models(models: Any, split: Split) -> dict[str, GPSSM]:
     sequences, truth = _unpack(split.train)
     size = truth[0].system.state_dim if truth else len(sequences[0].output_names)
+    default: Any = {"state_dim": size}
     labelled = isinstance(models, Mapping) and models and "priors" not in models
     if not (labelled and all(isinstance(entry, GPSSM | Mapping) for entry in models.values())):
         models = {"default": {} if models is None else models}
     try:
         return {
-            label: entry if isinstance(entry, GPSSM) else GPSSM(**{"state_dim": size} | dict(entry))
+            label: entry if isinstance(entry, GPSSM) else GPSSM(**default | dict(entry))
             for label, entry in models.items()
         }
     except TypeError as error:
@@ -212,7 +214,7 @@ def _score(split: Split, model: GPSSM, method: Method, seed: int, **scoring: Any
     if method.backend not in BASELINES and not model.binding:
         model = _bound(model, split)
     entry = {"cell": (method.backend, method.options | {"method": method.forecast})}
-    settings = scoring | {"baselines": False, "continues": split.continues, "threads": 1}
+    settings: Any = scoring | {"baselines": False, "continues": split.continues, "threads": 1}
     with warnings.catch_warnings():  # the table says both
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "cell has no scores")

@@ -17,7 +17,9 @@ def plot_ranks(result: SBC, new_figure: Callable[..., Figure] | None = None) -> 
     if result.ranks.empty:
         raise ValueError("There are no ranks to plot: every fit failed.")
     if new_figure is None:
-        from matplotlib.pyplot import figure as new_figure  # the report draws without it
+        from matplotlib import pyplot  # the report draws without it
+
+        new_figure = pyplot.figure
 
     groups = dict(list(result.ranks.groupby("backend", sort=False)))
     rows, bins = -(-result.ranks.shape[1] // COLUMNS), result.draws + 1
