@@ -149,3 +149,10 @@ def test_simulate_writes_the_seeded_run():
     gpssm("simulate kink --out kink.csv --length 9 --seed 3 --set observation_noise=0 --states")
     states = gp.simulate("kink", 9, 3).states
     np.testing.assert_allclose(pd.read_csv("kink.csv")[["y", "x0"]], np.tile(states, 2))
+
+
+def test_a_study_file_runs_into_a_report(tmp_path):
+    (tmp_path / "grid.toml").write_text('data = "sinusoid"\nbackends = ["constant"]\nhorizon = 2')
+    gpssm("study grid.toml --workers 1")
+    assert pd.read_csv("out/study.csv").backend.tolist() == ["constant"]
+    assert "--overwrite" in gpssm("study grid.toml --out out", 2)

@@ -28,9 +28,16 @@ def stacking_weights(scores: dict[str, Scores]) -> dict[str, float]:
     densities = np.array([-s.nll[~np.isnan(s.y)] for s in scores.values()])
     # Taking each value's best score away changes no weight, and nothing underflows.
     densities = np.maximum(densities - densities.max(0), LOWEST_LOG_RATIO)
-    unused = {"se": 1.0, "p": 0.0, "n_samples": 1, "warning": False, "good_k": 0.7, "scale": "log"}
+    unused: dict = {
+        "se": 1.0,
+        "p": 0.0,
+        "n_samples": 1,
+        "warning": False,
+        "good_k": 0.7,
+        "scale": "log",
+    }
     held_out = {
-        label: _HeldOut(elpd=row.sum(), elpd_i=xr.DataArray(row), n_data_points=len(row), **unused)  # type: ignore[call-arg]
+        label: _HeldOut(elpd=row.sum(), elpd_i=xr.DataArray(row), n_data_points=len(row), **unused)
         for label, row in zip(scores, densities, strict=True)
     }
     return compare(held_out, method="stacking")["weight"].astype(float).to_dict()

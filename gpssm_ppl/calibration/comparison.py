@@ -62,8 +62,9 @@ class Comparison:
 
     @property
     def backend_fits(self) -> dict[str, Fit]:
-        """The fits of the user's model: all but the baselines."""
-        return {label: fit for label, fit in self.fits.items() if fit.backend not in BASELINES}
+        """The fits of the user's model, and not of baselines, whose forecasts were scored."""
+        scored = {label: self.fits[label] for label in self.scores}
+        return {label: fit for label, fit in scored.items() if fit.backend not in BASELINES}
 
     @property
     def scores(self) -> dict[str, Scores]:
@@ -147,7 +148,8 @@ class Comparison:
     @property
     def reference(self) -> str | None:
         """The label of a pgas fit that converged."""
-        exact = (k for k, fit in self.fits.items() if fit.backend == REFERENCE and fit.converged)
+        fits = self.backend_fits.items()
+        exact = (label for label, fit in fits if fit.backend == REFERENCE and fit.converged)
         return next(exact, None)
 
     @cached_property

@@ -31,7 +31,7 @@ def choice(name: str, text: str) -> Any:
     return Option(f"--{name}", help=text, metavar="|".join(CHOICES[name]))
 
 
-Seed = Annotated[int, flag("The same seed repeats a result.", "N", min=0, max=2**63 - 1)]
+Seed = Annotated[int, flag("The same seed repeats a result.", "N", min=0)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing output.")]
 Options = Annotated[
     list[str] | None,

@@ -1,6 +1,7 @@
 """What the command line says while it works: progress, warnings and errors, all on stderr."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,6 @@ FLAGS = (
 COUNTS = "state_dim|num_inducing|input_lags|skip_rows"
 
 
-def _console() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
 def in_flags(message: object) -> str:
     """A message of the library on one line, with its keywords spelled as flags."""
 
@@ -42,7 +39,7 @@ def in_flags(message: object) -> str:
 
 
 def say(message: object) -> None:
-    _console().print(message)
+    print(message, file=sys.stderr)  # a progress display keeps it above its own lines
 
 
 def speaking_plainly(command: Callable[..., None]) -> Callable[..., None]:

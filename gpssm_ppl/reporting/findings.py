@@ -26,7 +26,7 @@ def why_no_distances(comparison: Comparison) -> str:
         return f"{REFERENCE} was not among the backends"
     if comparison.reference:
         return f"no other backend was fitted beside {REFERENCE}"
-    return f"{REFERENCE} did not {'converge' if runs[0].fit else 'finish'}"
+    return f"{REFERENCE} did not {'converge' if runs[0].scores else 'finish'}"
 
 
 def _accuracy(comparison: Comparison) -> list[str]:
