@@ -192,7 +192,6 @@ def test_forecast_densities_are_kalmans_at_small_noise(method, process_sd, obser
     np.testing.assert_allclose(forecast.mean, mean, atol=1e-8)
 
 
-@pytest.mark.xfail(strict=True, reason="A component's cut depends on its own draw, which biases it")
 @pytest.mark.parametrize("observation_noise", [0.01, 0.3])
 def test_a_nonlinear_forecasts_density_is_that_of_its_own_draws(observation_noise):
     run = gp.simulate("kink", 60, observation_noise=observation_noise)

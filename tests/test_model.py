@@ -354,11 +354,7 @@ def test_a_change_of_units_changes_the_density_by_its_jacobian_alone():
         ({"priors": {"process_noise": dist.Normal()}}, "positive values"),
         ({"priors": {"process_noise": dist.Poisson(1.0)}}, "continuous"),
         ({"priors": {"observation_noise": [1, 2, 3]}}, r"shape \(3,\)"),
-        pytest.param(
-            {"priors": {"observation_correlation": CORRELATION}},
-            "observation_correlation",
-            marks=pytest.mark.xfail(strict=True, reason="It is silently read as a Cholesky factor"),
-        ),
+        ({"priors": {"observation_correlation": CORRELATION}}, "Cholesky factor"),
     ],
 )
 def test_bad_choices_are_refused_by_name(choices, cause):

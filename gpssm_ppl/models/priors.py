@@ -115,7 +115,17 @@ def checked_priors(priors: Mapping[str, Any], emission: str | None) -> dict[str,
         if not np.isfinite(value).all() or (must_be_positive and (value <= 0).any()):
             kind = "finite and positive" if must_be_positive else "finite"
             raise ValueError(f"A fixed {name!r} must be {kind}, not {prior}.")
+        if name == "observation_correlation" and not _is_correlation_factor(value):
+            raise ValueError(
+                f"A fixed {name!r} must be the lower Cholesky factor of a correlation matrix."
+            )
     return checked
+
+
+def _is_correlation_factor(value: np.ndarray) -> bool:
+    factor = np.atleast_2d(value)
+    unit_rows = np.allclose((factor**2).sum(-1), 1)
+    return unit_rows and not np.triu(factor, 1).any() and bool((np.diag(factor) > 0).all())
 
 
 def constrain(

@@ -4,7 +4,7 @@ A sampled trajectory x follows the model exactly. Bumps of observation noise aro
 trajectories make a poor density when that noise is small, so each also carries a Gaussian
 N(m, P) of which x is a draw. The Gaussian moves by f's tangent at x:
 
-    m' = f(x) + J (m - x),     P' = J P Jᵀ + B + Q.
+    m' = f(x) + J (m - x) + tr(f'' P),     P' = J P Jᵀ + B + Q.
 
 Where f bends too much across P, the Gaussian is first cut down to a share κ of its covariance,
 by a Brownian bridge towards x, which leaves the mixture of all the Gaussians as it was:
@@ -25,7 +25,7 @@ from gpssm_ppl.models.linalg import cholesky, diagonal, invert, matmul, matvec, 
 from gpssm_ppl.models.state_space import Conditional, Gaussian, with_inputs
 
 BEND = 0.15  # the tangent may miss f by this share of the component's standard deviation
-PROBE = 1.5  # in standard deviations: how far from x the miss is measured
+PROBE = 1.5  # in standard deviations: how far from m the miss is measured
 
 
 class Paths(NamedTuple):
@@ -50,20 +50,28 @@ def advance_samples(part: Conditional, paths: Paths, drive: Array, noise: Array)
     probe, bridge, shock = jnp.split(noise, [size, 2 * size], -1)
     output = part.output(with_inputs(x, drive))
     slope = part.slope(with_inputs(x, drive), size)
-    gap, spread = mean - x, sandwich(slope, cov)
+    gap, spread, lift = mean - x, sandwich(slope, cov), jnp.zeros_like(output.mean)
     if part.gp is not None:
         root = cholesky(cov)
         offset = PROBE * matvec(root, jnp.sign(probe))
-        miss = part.predict(with_inputs(x + offset, drive))[0] - output.mean - matvec(slope, offset)
+        # The cut must not depend on x, or x would no longer be a draw of its component.
+        centre = part.output(with_inputs(mean, drive))
+        tangent = part.slope(with_inputs(mean, drive), size)
+        up, down = (
+            part.predict(with_inputs(mean + side, drive))[0] - centre.mean - matvec(tangent, side)
+            for side in (offset, -offset)
+        )
+        miss = jnp.maximum(abs(up), abs(down))
         # The miss scales as κ: solve (κ miss)² = BEND² (κ spread + noise) for each output.
-        half, fresh = BEND * diagonal(spread) / 2, diagonal(output.cov)
+        half, fresh = BEND * diagonal(sandwich(tangent, cov)) / 2, diagonal(centre.cov)
         shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
         share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
         gap = share * gap + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
         spread = share[..., None] * spread
+        lift = share * (up + down) / PROBE**2  # tangents at draws miss E f by tr(f'' P)
     return Paths(
         output.mean + matvec(cholesky(output.cov), shock),
-        Gaussian(output.mean + matvec(slope, gap), spread + output.cov),
+        Gaussian(output.mean + lift + matvec(slope, gap), spread + output.cov),
     )
 
 
