@@ -17,8 +17,7 @@ from gpssm_ppl.inference.gaussian_filter import quadrature
 from gpssm_ppl.inference.optimise import maximise
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.registry import BASELINE_NAMES, Backend
-from gpssm_ppl.inference.smoothers import smoothed_chain
-from gpssm_ppl.inference.starting import delayed, filled_outputs, in_own_units
+from gpssm_ppl.inference.starting import delayed, filled_outputs, in_own_units, smoothed_chain
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.gpssm import GPSSM

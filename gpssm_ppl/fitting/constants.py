@@ -33,11 +33,20 @@ def scaled(model: GPSSM, sequences: list[Series]) -> GPSSM:
 
 
 def reads_states(model: GPSSM) -> bool:
-    """Whether the first states start as the outputs, in the outputs' units."""
-    outputs = len(model.binding.scaling.y.scale)
-    fixed_readout = "emission_matrix" in model.priors
-    keeps_units = model.emission != "linear" or (callable(model.mean) and not fixed_readout)
-    return keeps_units and outputs <= model.state_dim
+    """Whether the first states are the outputs, or begin as them under a GP emission."""
+    return model.emission != "linear" and len(model.binding.scaling.y.scale) <= model.state_dim
+
+
+def in_units_of(model: GPSSM, states: np.ndarray) -> tuple[GPSSM, np.ndarray]:
+    """For states with units of their own: the model scaled to them, and they standardised."""
+    scaling = model.binding.scaling
+    if model.standardize:
+        own = np.arange(model.state_dim) >= reads_states(model) * len(scaling.y.scale)
+        own &= np.ptp(states, 0) > 0
+        units = Units(*np.where(own, [states.mean(0), states.std(0)], scaling.x))
+        scaling = scaling._replace(x=units)
+    model = model.replace(binding=model.binding._replace(scaling=scaling))
+    return model, scaling.x.standardise(states)
 
 
 def stabilised(mean: Affine, center: np.ndarray) -> Affine:
@@ -86,3 +95,12 @@ def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
         binding = binding._replace(readout=Affine(*regress(states, filled_outputs(batch))))
     model = model.replace(binding=binding)
     return model.replace(start=start_at(model, batch, states))
+
+
+def resettled(model: GPSSM, batch: Batch) -> GPSSM:
+    """The constants taken again from states that a fit has improved. Its noises are kept."""
+    assert model.start
+    fresh = settled(model, batch, model.start.states)
+    assert fresh.start
+    noises = {name: model.start.sites[name] for name in ("process_noise", "observation_noise")}
+    return fresh.replace(start=fresh.start._replace(sites=fresh.start.sites | noises))

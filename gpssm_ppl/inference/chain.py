@@ -39,6 +39,11 @@ class Moments(NamedTuple):
     cross_cov: Any  # Cov(x_t, x_{t-1}); zero where a sequence begins
 
 
+def _unroll(gain: Array) -> int:
+    """With one state a step is so cheap that the loop around it costs more."""
+    return 4 if gain.shape[-1] == 1 else 1
+
+
 def run_forward(gain: Array, shocks: Array) -> Array:
     """Solve z_t = G_t z_{t-1} + shock_t, for (time, state, column) shocks."""
 
@@ -46,7 +51,7 @@ def run_forward(gain: Array, shocks: Array) -> Array:
         current = matmul(row[0], previous) + row[1]
         return current, current
 
-    return jax.lax.scan(step, jnp.zeros_like(shocks[0]), (gain, shocks))[1]
+    return jax.lax.scan(step, jnp.zeros_like(shocks[0]), (gain, shocks), unroll=_unroll(gain))[1]
 
 
 def run_backward(gain: Array, shocks: Array) -> Array:
@@ -105,8 +110,8 @@ class Linearised(NamedTuple):
     seen: Array
     information: Array
 
-    def posterior(self) -> Chain:
-        """The exact smoother: one backward pass of information messages."""
+    def conditionals(self) -> tuple[Array, Array, Array]:
+        """The exact smoother as x_t = shift_t + G_t x_{t-1} + L_t ε_t, by one backward pass."""
 
         def step(message: tuple[Array, Array], row: Linearised) -> tuple[tuple, tuple]:
             seen, information = message[0] + row.seen, message[1] + row.information
@@ -115,11 +120,16 @@ class Linearised(NamedTuple):
             surprise = information - matvec(seen, row.shift)
             earlier = symmetrise(matmul(transpose(gain), matmul(seen, row.slope)))
             shift = row.shift + matvec(cov, surprise)
-            return (earlier, matvec(transpose(gain), surprise)), (gain, shift, cov)
+            return (earlier, matvec(transpose(gain), surprise)), (shift, gain, cov)
 
         nothing = jnp.zeros_like(self.seen[0]), jnp.zeros_like(self.information[0])
-        gain, shift, cov = jax.lax.scan(step, nothing, self, reverse=True)[1]
-        return Chain(run_forward(gain, shift[..., None])[..., 0], gain, cholesky(cov))
+        unroll = _unroll(self.slope)
+        shift, gain, cov = jax.lax.scan(step, nothing, self, reverse=True, unroll=unroll)[1]
+        return shift, gain, cholesky(cov)
+
+    def posterior(self) -> Chain:
+        shift, gain, factor = self.conditionals()
+        return Chain(run_forward(gain, shift[..., None])[..., 0], gain, factor)
 
 
 def linearise_emission(system: StateSpace, batch: Batch, path: Array) -> tuple[Array, Array]:

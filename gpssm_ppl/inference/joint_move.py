@@ -24,10 +24,10 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 
 from gpssm_ppl.inference import hmc
-from gpssm_ppl.inference.chain import Linearised, linearise
+from gpssm_ppl.inference.chain import Linearised, linearise, run_forward
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import diagonal, matmul, transpose
+from gpssm_ppl.models.linalg import diagonal, matmul, matvec, transpose
 from gpssm_ppl.models.state_space import StateSpace, log_joint, path_evidence, step_inputs
 
 NOISES = ("process_noise", "observation_noise")
@@ -107,9 +107,10 @@ def move(
         v = draw.v["v"] + (v_whitener @ v_step).reshape(draw.v["v"].shape)
         moved_noises = unravel(noises + whitener @ noise_step)
         system, log_prior = system_at(moved_noises, v)
-        chain = tangent_at(system, anchor).posterior()
-        path = chain.colour(z.reshape(draw.path.shape))
-        value = log_joint(system, batch, path).sum() + log_prior + chain.log_scales().sum()
+        shift, gain, factor = tangent_at(system, anchor).conditionals()
+        shocks = shift + matvec(factor, z.reshape(shift.shape))
+        path = run_forward(gain, shocks[..., None])[..., 0]
+        value = log_joint(system, batch, path).sum() + log_prior + jnp.log(diagonal(factor)).sum()
         value -= ((auxiliary - path) ** 2).sum() / (2 * AUXILIARY_SD**2)
         return value, Draw(path, draw.v | {"v": v}, draw.free | moved_noises)
 

@@ -15,6 +15,7 @@ import numpy as np
 from gpssm_ppl.inference.progress import report
 
 MEMORY = 30
+DAMPING = 10
 PATIENCE = 20  # iterations over which the gain is compared with the tolerance
 
 
@@ -56,9 +57,15 @@ def maximise(
         gradient = flat(gradient)
         return float(value) if np.isfinite(gradient).all() else np.nan, extra, gradient
 
+    def natural(vector: np.ndarray) -> np.ndarray:
+        assert precondition
+        return flat(precondition(nested(position), nested(vector)))
+
     def first_guess(vector: np.ndarray) -> np.ndarray:
         if precondition:
-            return flat(precondition(nested(position), nested(vector)))
+            # Far from the optimum curvature grows with the gradient, so large steps are damped.
+            damping = (1 + DAMPING * np.abs(natural(gradient))) ** -0.5
+            return damping * natural(damping * vector)
         if not pairs:
             return vector / max(np.abs(vector).max(initial=0), 1)
         _, change, curvature = pairs[-1]

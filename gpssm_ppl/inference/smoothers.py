@@ -13,9 +13,10 @@ from jax import Array
 
 from gpssm_ppl.inference import csmc
 from gpssm_ppl.inference.chain import Chain, colour_all
-from gpssm_ppl.inference.gaussian_filter import Rule, exact_moments, quadrature, run_filter, smooth
+from gpssm_ppl.inference.gaussian_filter import exact_moments, quadrature
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.progress import report
+from gpssm_ppl.inference.starting import smoothed_chain
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.runtime import compiled, host_rng
@@ -28,11 +29,6 @@ WARMUP_SWEEPS = 15
 
 def _one(systems: StateSpace, index: int = 0) -> StateSpace:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], systems)
-
-
-@compiled(static_argnames="rule")
-def smoothed_chain(rule: Rule, system: StateSpace, batch: Batch) -> Chain:
-    return Chain.from_moments(smooth(run_filter(rule, system, batch)))
 
 
 def variational_chain(posterior: Posterior, batch: Batch) -> Chain:

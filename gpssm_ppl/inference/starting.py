@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from gpssm_ppl.inference.chain import Chain, linearise
+from gpssm_ppl.inference.gaussian_filter import Rule, quadrature, run_filter, smooth
 from gpssm_ppl.models.batch import Batch, Units
 from gpssm_ppl.models.binding import Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
@@ -59,7 +60,8 @@ def start_at(model: GPSSM, batch: Batch, states: np.ndarray, noise_share: float 
         "emission_lengthscale": np.tile(spread[:size] * size**0.5, (outputs, 1)),
         "emission_signal_sd": noise_share * seen,
     }
-    return Start(fingerprint(batch), states, in_own_units(model, own))
+    no_gp = {site: np.zeros(z.shape[:2]) for site, z in binding.inducing.items()}
+    return Start(fingerprint(batch), states, in_own_units(model, own) | no_gp)
 
 
 @jax.jit
@@ -95,20 +97,26 @@ def chain_along(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array)
     return linearise(system_along(model, free, batch, path), batch, path).posterior()
 
 
-def starting_point(model: GPSSM, batch: Batch) -> tuple[dict[str, Any], Chain]:
-    """Unconstrained hyperparameters and a Gaussian about the start's states, for a padded batch."""
-    start, rows = model.start, batch.rows(batch.real)
-    if start is None:
-        start = start_at(model, rows, delay_states(rows, model.state_dim))
-    free = jax.device_get(model.unconstrain(start.sites))
-    path = np.zeros((len(batch.y), model.state_dim))
-    if start.fingerprint == fingerprint(batch):
-        path[: batch.length] = start.states
-    else:  # bound on other data: smooth these under the linear mean alone
-        path = np.asarray(_linear_smoother(model, free, batch, path))
-    return free, jax.device_get(chain_along(model, free, batch, path))._replace(mean=path)
+@compiled(static_argnames="rule")
+def smoothed_chain(rule: Rule, system: StateSpace, batch: Batch) -> Chain:
+    return Chain.from_moments(smooth(run_filter(rule, system, batch)))
 
 
 @jax.jit
-def _linear_smoother(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array) -> Array:
-    return linearise(model.state_space(model.values(free)), batch, path).posterior().mean
+def _start_system(model: GPSSM, sites: dict[str, Array]) -> StateSpace:
+    return model.state_space(model.values(model.unconstrain(sites))).given(sites)
+
+
+def start_path(model: GPSSM, start: Start, batch: Batch) -> np.ndarray:
+    """The start's states, padded. For other data than its own, its system smooths them."""
+    if start.fingerprint == fingerprint(batch):
+        return np.pad(start.states, [(0, len(batch.y) - batch.length), (0, 0)])
+    return np.asarray(smoothed_chain(quadrature, _start_system(model, start.sites), batch).mean)
+
+
+def starting_point(model: GPSSM, batch: Batch) -> tuple[dict[str, Any], Chain]:
+    """Unconstrained hyperparameters, and a Gaussian about the start's states."""
+    rows = batch.rows(batch.real)
+    start = model.start or start_at(model, rows, delay_states(rows, model.state_dim))
+    free, path = jax.device_get(model.unconstrain(start.sites)), start_path(model, start, batch)
+    return free, jax.device_get(chain_along(model, free, batch, path))._replace(mean=path)

@@ -7,7 +7,7 @@ import numpy as np
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 
-KERNEL_STEP = 0.02  # the variance of a log lengthscale or amplitude
+KERNEL_STEP = 0.05  # the variance of a log lengthscale or amplitude
 INDUCING_STEP = 0.1  # that of a standardised inducing input
 
 

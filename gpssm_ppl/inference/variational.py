@@ -90,13 +90,14 @@ objective_and_gradient = compiled(jax.value_and_grad(objective, has_aux=True))
 
 
 def optimise(
-    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, move_inducing: bool = True
+    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, held: tuple[str, ...] = ()
 ) -> Maximum:
-    """Climb from the model's start, on a padded batch."""
+    """Climb from the model's start, on a padded batch. `held` names sites, or "inducing"."""
     free, chain = starting_point(model, batch)
     start = Position(to_unconstrained(chain), free, model.binding.inducing)
     on_device = jax.device_put((model, batch))
     steps: dict[str, Any] = {}
+    inducing_step = ("inducing" not in held) * INDUCING_STEP
 
     def evaluate(position: Position) -> Any:
         result = objective_and_gradient(position, *on_device)
@@ -106,8 +107,11 @@ def optimise(
     def precondition(position: Position, gradient: Position) -> Position:
         return Position(
             natural_gradient(on_device[1], position.chain, gradient.chain),
-            {name: steps[name] * slope for name, slope in gradient.free.items()},
-            {name: move_inducing * INDUCING_STEP * z for name, z in gradient.inducing.items()},
+            {
+                name: (name not in held) * steps[name] * slope
+                for name, slope in gradient.free.items()
+            },
+            {name: inducing_step * z for name, z in gradient.inducing.items()},
         )
 
     return maximise(
@@ -134,7 +138,8 @@ def run(
     It has converged when 20 iterations gain less than `tolerance` nats for each time step.
     """
     batch = model.prepare(data)[1].padded()
-    best = optimise(model, batch, max_iterations, tolerance * batch.length, move_inducing)
+    held = () if move_inducing else ("inducing",)
+    best = optimise(model, batch, max_iterations, tolerance * batch.length, held)
     return Posterior.from_point(
         model.with_inducing(best.position.inducing),
         best.extra["sites"],

@@ -32,7 +32,7 @@ class Start(NamedTuple):
 
     fingerprint: str
     states: np.ndarray  # (time, state), standardised
-    sites: dict[str, np.ndarray]  # hyperparameters, in the data's units
+    sites: dict[str, np.ndarray]  # hyperparameters in the data's units, and each v
 
 
 def fingerprint(batch: Batch) -> str:

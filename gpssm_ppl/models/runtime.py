@@ -11,11 +11,8 @@ import numpy as np
 from platformdirs import user_cache_path
 
 CACHE_BYTES = 500_000_000
-# On the CPU these compile a third faster, and turn scans over tiny matrices into plain loops.
-CPU_OPTIONS = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=65536",
-}
+# On the CPU this compiles a third faster, and the code runs no slower.
+CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

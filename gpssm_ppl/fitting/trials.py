@@ -1,0 +1,97 @@
+"""Choosing among starts: short variational fits, scored by forecasts of the training data.
+
+The bound rewards one-step prediction, and among starts the highest bound often forecasts worst.
+"""
+
+from operator import itemgetter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gpssm_ppl.fitting.constants import resettled, settled
+from gpssm_ppl.inference import variational
+from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
+from gpssm_ppl.inference.progress import listening_as
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.linalg import gram
+from gpssm_ppl.models.runtime import compiled
+
+HORIZON = 30
+ORIGINS = 64
+FIRST_ROUND, FINAL_ROUND = 50, 400  # iterations
+FINALISTS = 3
+HELD_NOISES = 0.04, 0.15  # process and observation, as shares of the spread
+
+
+@compiled
+def _errors(
+    model: GPSSM, sites: dict, factors: dict, batch: Batch, origins: Array
+) -> tuple[Array, Array]:
+    """The summed squared errors of Gaussian forecasts at each horizon, and their number."""
+    system = model.state_space(sites).given(sites, jax.tree.map(gram, factors))
+    states = run_filter(quadrature, system, batch).state
+
+    def squares(origin: Array) -> tuple[Array, Array]:
+        rows = batch.rows((origin + jnp.arange(HORIZON)) % len(batch.y))
+        blind = rows._replace(observed=jnp.zeros_like(rows.observed))
+        before = jax.tree.map(lambda leaf: leaf[origin - 1], states)
+        forecast = run_filter(quadrature, system, blind, before).output.mean
+        counted = rows.observed & (jnp.cumsum(rows.first) == 0)[:, None]
+        return jnp.where(counted, (rows.y - forecast) ** 2, 0.0).sum(-1), counted.sum(-1)
+
+    total, count = jax.vmap(squares)(origins)
+    return total.sum(0), count.sum(0)
+
+
+def typical_error(squares: np.ndarray) -> float:
+    """The geometric mean of the RMSE by horizon, in which a chaotic system's first steps count."""
+    return float(np.exp(np.log(squares + 1e-300).mean() / 2))
+
+
+def refined(
+    model: GPSSM, batch: Batch, iterations: int, held: tuple[str, ...] = ()
+) -> tuple[float, GPSSM]:
+    """The forecast error after some variational steps, and the model that starts from there."""
+    assert model.start
+    padded = batch.padded()
+    try:
+        best = variational.optimise(model, padded, iterations, 5e-4 * batch.length, held)
+    except FloatingPointError:
+        return np.inf, model
+    found = best.extra
+    start = model.start._replace(states=found["chain"].mean[: batch.length], sites=found["sites"])
+    model = model.with_inducing(best.position.inducing).replace(start=start)
+    later = np.flatnonzero(~batch.first)
+    origins = later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)]
+    total, count = jax.device_get(_errors(model, found["sites"], found["factors"], padded, origins))
+    error = typical_error(total[count > 0] / count[count > 0]) if count.any() else 0.0
+    return (error if np.isfinite(error) else np.inf), model
+
+
+def _annealed(model: GPSSM, batch: Batch) -> GPSSM:
+    """Fitted for a while with the process noise held small, so that f must explain the data."""
+    assert model.start
+    scaling = model.binding.scaling
+    noises = {
+        "process_noise": HELD_NOISES[0] * scaling.x.scale * model.start.states.std(0).clip(1e-3),
+        "observation_noise": HELD_NOISES[1] * scaling.y.scale * batch.y.std(0).clip(1e-3),
+    }
+    start = model.start._replace(sites=model.start.sites | noises)
+    return refined(model.replace(start=start), batch, FIRST_ROUND, tuple(noises))[1]
+
+
+def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSSM:
+    """The model settled on the best of several paths, by a contest in two rounds."""
+    entrants = []
+    for number, states in enumerate(candidates):
+        with listening_as(f"trying start {number + 1} of {len(candidates)}"):
+            plain = settled(model, batch, states)
+            for begun in (refined(plain, batch, FIRST_ROUND // 2)[1], _annealed(plain, batch)):
+                entrants.append(refined(resettled(begun, batch), batch, FIRST_ROUND))
+    finalists = sorted(entrants, key=itemgetter(0))[:FINALISTS]
+    with listening_as("refining the best starts"):
+        results = [refined(model, batch, FINAL_ROUND) for _, model in finalists]
+    return min(results, key=itemgetter(0))[1]
