@@ -76,7 +76,7 @@ def compare(
     methods, holdout = check_comparison(
         model, train, test, backends, horizon, seed, baselines, stride, continues
     )
-    sequences, truth = _unpack(train)
+    sequences, truth = sequences_and_truth(train)
     if type(threads) is not int or threads < 1:
         raise ValueError(f"threads must be a whole number from 1 up, got {threads!r}.")
     draws = check_count("draws", draws, minimum=2)
@@ -107,14 +107,16 @@ def check_comparison(
     """Raise at once whatever `compare` would refuse. Return what it would run, and on what."""
     if not isinstance(model, GPSSM):
         raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
-    sequences = _unpack(train)[0]
+    sequences = sequences_and_truth(train)[0]
     methods = labelled_methods(default_backends(model) if backends is None else backends, baselines)
     for method in methods.values():
-        _check_method(model, sequences, method, seed)
-    return methods, plan_holdout(sequences, _unpack(test)[0], horizon, stride, continues)
+        check_method(model, sequences, method, seed)
+    return methods, plan_holdout(
+        sequences, sequences_and_truth(test)[0], horizon, stride, continues
+    )
 
 
-def _unpack(records: Any) -> tuple[list[Series], list[Simulation] | None]:
+def sequences_and_truth(records: Any) -> tuple[list[Series], list[Simulation] | None]:
     """The sequences, and their truth if all of it is known."""
     items = list(records) if isinstance(records, list | tuple) else [records]
     known = [item for item in items if isinstance(item, Simulation)]
@@ -122,7 +124,7 @@ def _unpack(records: Any) -> tuple[list[Series], list[Simulation] | None]:
     return sequences, known if len(known) == len(items) else None
 
 
-def _check_method(model: GPSSM, train: list[Series], method: Method, seed: int) -> None:
+def check_method(model: GPSSM, train: list[Series], method: Method, seed: int) -> None:
     check_fit(model, train, method.backend, seed, method.options)
     if method.forecast not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method.forecast!r}.")

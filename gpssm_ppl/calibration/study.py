@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from gpssm_ppl.calibration.cells import outcomes
-from gpssm_ppl.calibration.compare import _check_method, _unpack, compare
+from gpssm_ppl.calibration.compare import check_method, compare, sequences_and_truth
 from gpssm_ppl.calibration.holdout import plan_holdout
 from gpssm_ppl.calibration.keys import cell_key
 from gpssm_ppl.calibration.levels import calibration_levels
@@ -172,11 +172,13 @@ def _plan(
     for source in sources(data):
         varied = {k: v if pd.api.types.is_scalar(v) else str(v) for k, v in source.varied.items()}
         for seed, split in zip(seeds, source.splits(seeds), strict=True):
-            train = _unpack(split.train)[0]
-            plan_holdout(train, _unpack(split.test)[0], horizon, stride, split.continues)
+            train = sequences_and_truth(split.train)[0]
+            plan_holdout(
+                train, sequences_and_truth(split.test)[0], horizon, stride, split.continues
+            )
             for name, model in _models(models, split).items():
                 for label, method in methods.items():
-                    _check_method(model, train, method, seed)
+                    check_method(model, train, method, seed)
                     place = {"model": name, "backend": label, "seed": seed}
                     names.append({"data": source.label} | varied | place)
                     cell = {"split": split, "model": model, "method": method, "seed": seed}
@@ -185,7 +187,7 @@ def _plan(
 
 
 def _models(models: Any, split: Split) -> dict[str, GPSSM]:
-    sequences, truth = _unpack(split.train)
+    sequences, truth = sequences_and_truth(split.train)
     size = truth[0].system.state_dim if truth else len(sequences[0].output_names)
     default: Any = {"state_dim": size}
     labelled = isinstance(models, Mapping) and models and "priors" not in models
@@ -202,7 +204,7 @@ def _models(models: Any, split: Split) -> dict[str, GPSSM]:
 
 def _bound(model: GPSSM, split: Split) -> GPSSM:
     """`bind` is deterministic, so all backends get one binding. Neighbouring cells reuse it."""
-    train = _unpack(split.train)[0]
+    train = sequences_and_truth(split.train)[0]
     if (key := cell_key(model, train)) not in _latest_binding:
         _latest_binding.clear()
         _latest_binding[key] = bind(model, train)

@@ -66,10 +66,12 @@ def render(comparison: Comparison) -> str:
         shown=SHOWN,
         findings=findings(comparison),
         why_no_distances=why_no_distances(comparison),
-        scores=_as_text(comparison.table, main_columns).assign(status=comparison.brief().status),
-        by_output=_as_text(comparison.by_output, [*SCORES]) if len(outputs) > 1 else None,
-        levels=_as_text(comparison.levels),
-        distances=_as_text(comparison.distances),
+        scores=table_as_text(comparison.table, main_columns).assign(
+            status=comparison.brief().status
+        ),
+        by_output=table_as_text(comparison.by_output, [*SCORES]) if len(outputs) > 1 else None,
+        levels=table_as_text(comparison.levels),
+        distances=table_as_text(comparison.distances),
         noises=pd.DataFrame({label: _with_interval(table) for label, table in summaries.items()}),
         diagnostics={
             label: {name: _number(value, ".4g") for name, value in fit.diagnostics.items()}
@@ -96,7 +98,7 @@ def _forecast_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
         "RMSE by horizon": partial(by_horizon, "rmse"),
         "NLL by horizon": partial(by_horizon, "nll"),
     }
-    return {"fans": fans, "calibration": _titled(calibration)}
+    return {"fans": fans, "calibration": titled_pictures(calibration)}
 
 
 def _posterior_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
@@ -117,9 +119,9 @@ def _posterior_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
     levels = {"Coverage at each level": partial(plots.plot_levels, comparison)} if truth else {}
     return {
         "transitions": transitions,
-        "noises": _titled(noises, height=max(2.8, 0.12 * size * len(fits))),
-        "dependencies": _titled(grids, width=2.8, height=min(8, 0.6 + 0.55 * size)),
-        "levels": _titled(levels),
+        "noises": titled_pictures(noises, height=max(2.8, 0.12 * size * len(fits))),
+        "dependencies": titled_pictures(grids, width=2.8, height=min(8, 0.6 + 0.55 * size)),
+        "levels": titled_pictures(levels),
     }
 
 
@@ -137,7 +139,7 @@ def _picture(description: str, ax: Any) -> Picture:
     return Picture(description, b64encode(file.getvalue()).decode())
 
 
-def _titled(drawings: Mapping[str, Drawing], **size: float) -> list[Picture]:
+def titled_pictures(drawings: Mapping[str, Drawing], **size: float) -> list[Picture]:
     return [_picture(title, _draw(title, drawing, **size)) for title, drawing in drawings.items()]
 
 
@@ -160,7 +162,7 @@ def _number(value: Any, form: str = ".3g") -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else format(value, form)
 
 
-def _as_text(table: pd.DataFrame | None, columns: list[str] | None = None) -> Any:
+def table_as_text(table: pd.DataFrame | None, columns: list[str] | None = None) -> Any:
     """Those columns as text, each value beside its standard error if it has one."""
     if table is None or table.empty:
         return None

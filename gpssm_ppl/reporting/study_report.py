@@ -20,19 +20,19 @@ from gpssm_ppl.data.files import FilePath, write_table
 from gpssm_ppl.reporting import style
 from gpssm_ppl.reporting.folder import PAGE, staged
 from gpssm_ppl.reporting.ranks import plot_ranks
-from gpssm_ppl.reporting.report import Picture, _as_text, _titled
+from gpssm_ppl.reporting.report import Picture, table_as_text, titled_pictures
 
 
 def save_study(study: Study, folder: FilePath, overwrite: bool) -> Path:
     pictures, tables, cells = {}, {}, study.cells
     for level, rows in study.table.groupby("level", sort=False):
-        tables[level] = _as_text(study.summary(level))
+        tables[level] = table_as_text(study.summary(level))
         scored = rows[rows["error"] == ""]
         height = 1.2 + 0.1 * len(tables[level]) + 0.2 * len(_settings(scored).unique())
         drawings = {
             title: partial(_plot_seeds, scored, score) for title, score in _shown(level).items()
         }
-        pictures[level] = _titled(drawings, height=height) if len(scored) else []
+        pictures[level] = titled_pictures(drawings, height=height) if len(scored) else []
     counts = {"cells": len(cells), "not_converged": study.summary()["not_converged"].sum()}
     page = _render("study.html", cells["error"], pictures=pictures, tables=tables, **counts)
     return _save(folder, overwrite, page, {"study.csv": study.table})
@@ -48,8 +48,8 @@ def save_sbc(result: SBC, folder: FilePath, overwrite: bool) -> Path:
         result.fits["error"],
         result=result,
         pictures={"ranks": ranks},
-        summary=_as_text(result.summary),
-        tests=_as_text(result.table),
+        summary=table_as_text(result.summary),
+        tests=table_as_text(result.table),
     )
     tables = {"sbc.csv": result.table, "ranks.csv": result.fits.join(result.ranks)}
     return _save(folder, overwrite, page, {name: t.reset_index() for name, t in tables.items()})
