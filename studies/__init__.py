@@ -1,0 +1,1 @@
+"""Experiments too long for the tests. Run one as `python -m studies.NAME`."""

@@ -1,0 +1,45 @@
+"""The command line and the output folder that every study shares."""
+
+import argparse
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import gpssm_ppl as gp
+
+
+def arguments(
+    description: str | None, parts: Sequence[str] = (), *, needs_data: bool = False
+) -> argparse.Namespace:
+    """Parse the command line. A study with `parts` runs those named, or all of them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, and simulated data only")
+    parser.add_argument("--data-dir", type=Path, help="the folder of benchmark records")
+    parser.add_argument("--out", type=Path, default=Path("out/studies"))
+    parser.add_argument("--workers", type=int, default=2)
+    if parts:
+        parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    given = parser.parse_args()
+    if needs_data and not given.quick and given.data_dir is None:
+        parser.error("this study needs --data-dir")
+    given.out.mkdir(parents=True, exist_ok=True)
+    gp.enable_compilation_cache()
+    warnings.simplefilter("ignore", gp.ConvergenceWarning)  # the tables say which fits converged
+    return given
+
+
+def run(function: Any, cells: Sequence[dict], given: argparse.Namespace) -> pd.DataFrame:
+    """`function(**cell)` for every cell, resumable. Any failure stops the study afterwards."""
+    table = gp.run_cells(function, cells, cache=given.out / "cells", workers=given.workers)
+    if len(failed := table[table["status"] != "ok"]):
+        raise SystemExit(f"Some cells failed:\n{failed.to_string()}")
+    return table
+
+
+def publish(table: pd.DataFrame, name: str, given: argparse.Namespace) -> None:
+    """Print a table and write it as `name`.csv."""
+    print(f"\n{name}\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
+    table.to_csv(given.out / f"{name}.csv")
