@@ -12,7 +12,11 @@ import gpssm_ppl as gp
 
 
 def arguments(
-    description: str | None, parts: Sequence[str] = (), *, needs_data: bool = False
+    description: str | None,
+    parts: Sequence[str] = (),
+    *,
+    needs_data: bool = False,
+    methods: Sequence[str] = (),
 ) -> argparse.Namespace:
     """Parse the command line. A study with `parts` runs those named, or all of them."""
     parser = argparse.ArgumentParser(description=description)
@@ -22,19 +26,26 @@ def arguments(
     parser.add_argument("--workers", type=int, default=2)
     if parts:
         parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    if methods:
+        parser.add_argument("--methods", nargs="+", choices=methods)
+        parser.add_argument("--seeds", type=int, help="how many; five by default")
     given = parser.parse_args()
+    if methods:
+        given.methods = given.methods or list(methods[: 1 if given.quick else None])
+        given.seeds = given.seeds or (1 if given.quick else 5)
     if needs_data and not given.quick and given.data_dir is None:
         parser.error("this study needs --data-dir")
     given.out.mkdir(parents=True, exist_ok=True)
     gp.enable_compilation_cache()
+    warnings.simplefilter("ignore", gp.CalibrationWarning)
     warnings.simplefilter("ignore", gp.ConvergenceWarning)  # the tables say which fits converged
     return given
 
 
-def run(function: Any, cells: Sequence[dict], given: argparse.Namespace) -> pd.DataFrame:
+def run(function: Any, cells: Any, given: argparse.Namespace) -> pd.DataFrame:
     """`function(**cell)` for every cell, resumable. Any failure stops the study afterwards."""
     table = gp.run_cells(function, cells, cache=given.out / "cells", workers=given.workers)
-    if len(failed := table[table["status"] != "ok"]):
+    if len(failed := table[table["error"].fillna("") != ""]):
         raise SystemExit(f"Some cells failed:\n{failed.to_string()}")
     return table
 

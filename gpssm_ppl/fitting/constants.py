@@ -95,12 +95,3 @@ def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
         binding = binding._replace(readout=Affine(*regress(states, filled_outputs(batch))))
     model = model.replace(binding=binding)
     return model.replace(start=start_at(model, batch, states))
-
-
-def resettled(model: GPSSM, batch: Batch) -> GPSSM:
-    """The constants taken again from states that a fit has improved. Its noises are kept."""
-    assert model.start
-    fresh = settled(model, batch, model.start.states)
-    assert fresh.start
-    noises = {name: model.start.sites[name] for name in ("process_noise", "observation_noise")}
-    return fresh.replace(start=fresh.start._replace(sites=fresh.start.sites | noises))

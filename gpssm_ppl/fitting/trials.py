@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.fitting.constants import resettled, settled
+from gpssm_ppl.fitting.constants import settled
 from gpssm_ppl.inference import variational
 from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
 from gpssm_ppl.inference.progress import listening_as
@@ -21,7 +21,7 @@ from gpssm_ppl.models.runtime import compiled
 
 HORIZON = 30
 ORIGINS = 64
-FIRST_ROUND, FINAL_ROUND = 50, 400  # iterations
+HELD_ROUND, FIRST_ROUND, FINAL_ROUND = 40, 70, 500  # iterations
 FINALISTS = 3
 HELD_NOISES = 0.04, 0.15  # process and observation, as shares of the spread
 
@@ -58,7 +58,9 @@ def refined(
     assert model.start
     padded = batch.padded()
     try:
-        best = variational.optimise(model, padded, iterations, 5e-4 * batch.length, held)
+        best = variational.optimise(
+            model, padded, iterations, variational.TOLERANCE * batch.length, held
+        )
     except FloatingPointError:
         return np.inf, model
     found = best.extra
@@ -80,7 +82,7 @@ def _annealed(model: GPSSM, batch: Batch) -> GPSSM:
         "observation_noise": HELD_NOISES[1] * scaling.y.scale * batch.y.std(0).clip(1e-3),
     }
     start = model.start._replace(sites=model.start.sites | noises)
-    return refined(model.replace(start=start), batch, FIRST_ROUND, tuple(noises))[1]
+    return refined(model.replace(start=start), batch, HELD_ROUND, tuple(noises))[1]
 
 
 def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSSM:
@@ -89,8 +91,7 @@ def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSS
     for number, states in enumerate(candidates):
         with listening_as(f"trying start {number + 1} of {len(candidates)}"):
             plain = settled(model, batch, states)
-            for begun in (refined(plain, batch, FIRST_ROUND // 2)[1], _annealed(plain, batch)):
-                entrants.append(refined(resettled(begun, batch), batch, FIRST_ROUND))
+            entrants += [refined(m, batch, FIRST_ROUND) for m in (plain, _annealed(plain, batch))]
     finalists = sorted(entrants, key=itemgetter(0))[:FINALISTS]
     with listening_as("refining the best starts"):
         results = [refined(model, batch, FINAL_ROUND) for _, model in finalists]

@@ -38,6 +38,8 @@ from gpssm_ppl.models.linalg import gram, invert, matmul, transpose
 from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import StateSpace
 
+TOLERANCE = 5e-4  # nats for each time step, gained in 20 iterations
+
 
 class Position(NamedTuple):
     """Everything that is optimised, in unconstrained coordinates."""
@@ -130,7 +132,7 @@ def run(
     key: Array,
     *,
     max_iterations: int = 2000,
-    tolerance: float = 2e-4,
+    tolerance: float = TOLERANCE,
     move_inducing: bool = True,
 ) -> Posterior:
     """Cundy and Rasmussen's Gaussian Markov q(x), with the bound in closed form.

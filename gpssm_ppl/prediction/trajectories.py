@@ -51,19 +51,19 @@ def advance_samples(part: Conditional, paths: Paths, drive: Array, noise: Array)
     output = part.output(with_inputs(x, drive))
     slope = part.slope(with_inputs(x, drive), size)
     gap, spread, lift = mean - x, sandwich(slope, cov), jnp.zeros_like(output.mean)
+
+    def mean_at(states: Array) -> Array:
+        return part.predict(with_inputs(states, drive))[0]
+
     if part.gp is not None:
         root = cholesky(cov)
         offset = PROBE * matvec(root, jnp.sign(probe))
         # The cut must not depend on x, or x would no longer be a draw of its component.
-        centre = part.output(with_inputs(mean, drive))
-        tangent = part.slope(with_inputs(mean, drive), size)
-        up, down = (
-            part.predict(with_inputs(mean + side, drive))[0] - centre.mean - matvec(tangent, side)
-            for side in (offset, -offset)
-        )
+        centre, rise = jax.jvp(mean_at, (mean,), (offset,))
+        up, down = mean_at(mean + offset) - centre - rise, mean_at(mean - offset) - centre + rise
         miss = jnp.maximum(abs(up), abs(down))
         # The miss scales as κ: solve (κ miss)² = BEND² (κ spread + noise) for each output.
-        half, fresh = BEND * diagonal(sandwich(tangent, cov)) / 2, diagonal(centre.cov)
+        half, fresh = BEND * (rise / PROBE) ** 2 / 2, diagonal(part.noise_cov)
         shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
         share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
         gap = share * gap + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
