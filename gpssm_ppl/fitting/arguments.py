@@ -41,7 +41,7 @@ def with_columns_of(series: Series, like: Series) -> Series:
 def points(values: Any, width: int, name: str) -> np.ndarray:
     """A finite (point, width) array. With one column, a flat array is a list of points."""
     try:
-        array = np.asarray(values, float)
+        array: np.ndarray = np.ma.asarray(values, float).filled(np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers: {error}") from None
     if array.ndim < 2:

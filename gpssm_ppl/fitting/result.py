@@ -98,7 +98,7 @@ class Fit:
         draws: int = 1000,
         seed: int = 0,
     ) -> Iterator[Forecast]:
-        """For each origin, the forecast of `data[origin : origin + horizon]` from `data[:origin]`."""
+        """For each origin, a forecast of `data[origin : origin + horizon]` from the rows before."""
         data = self._one_series(data, "data")
         origins = [int(origin) for origin in origins]
         if not origins or min(origins) < 1 or max(origins) >= len(data):
@@ -193,9 +193,10 @@ class Fit:
     def __repr__(self) -> str:
         status = "converged" if self.converged else "NOT converged"
         rows = sum(map(len, self.data))
+        noises = self.summary().to_string(float_format="{:.3g}".format, na_rep="")
         return (
             f"Fit by {self.backend} to {rows} rows: {status} after {self.iterations} iterations, "
-            f"{self.seconds:.1f} s\n{self.summary().to_string(float_format='{:.3g}'.format, na_rep='')}"
+            f"{self.seconds:.1f} s\n{noises}"
         )
 
     def _one_series(self, data: Data | None, name: str) -> Series:

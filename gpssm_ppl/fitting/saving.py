@@ -5,8 +5,10 @@ fit, in which {"array": name} stands for a variable of the file.
 """
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import fields
+from datetime import timezone
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import xarray as xr
+from pandas.tseries.frequencies import to_offset
 
 from gpssm_ppl import __version__
 from gpssm_ppl.data.files import FilePath, atomic_path
@@ -61,42 +64,93 @@ def _decode(value: Any, arrays: xr.Dataset) -> Any:
     return value
 
 
-def _describe_series(series: Series) -> dict[str, Any]:
-    index, step = series.index, series.step
+def _describe_step(step: Any) -> Any:
+    """A number, a duration's text, or an offset's name with what that name leaves out."""
+    if isinstance(step, pd.Timedelta):
+        return str(step)
     if type(step) is pd.DateOffset:
-        step = dict(step.kwds)
-    elif isinstance(step, pd.offsets.BaseOffset | pd.Timedelta):
-        step = getattr(step, "freqstr", str(step))
-    plain = isinstance(series.name, str | int | float | np.number | None)
+        return {"n": step.n, **step.kwds}
+    if not isinstance(step, pd.offsets.BaseOffset):
+        return step
+    described = {"name": step.freqstr}
+    if (calendar := step.kwds.get("calendar")) is not None:
+        described["weekmask"] = calendar.weekmask.tolist()
+        described["holidays"] = calendar.holidays.astype(str).tolist()
+    for edge in {"start", "end"} & set(step.kwds):
+        described[edge] = [f"{time:%H:%M}" for time in step.kwds[edge]]
+    return described
+
+
+def _rebuild_step(name: str | None = None, **details: Any) -> Any:
+    if name is None:
+        return pd.DateOffset(**details)
+    offset = to_offset(name)
+    return type(offset)(offset.n, **details) if details else offset
+
+
+def _time_type(index: pd.Index) -> str:
+    """The index's dtype as text that pandas reads. A zone with no name is kept as its offset."""
+    if getattr(index, "tz", None) is None:
+        return str(index.dtype)
+    name = re.search(r"^[\w/+-]+$|(?<=zoneinfo/)[\w/+-]+", str(index.tz))
+    return f"datetime64[{index.unit}, {name[0] if name else timezone(index[-1].utcoffset())}]"
+
+
+def _describe_data(data: tuple[Series, ...]) -> dict[str, Any]:
+    """Sequences lie end to end, because every further variable makes netCDF slower."""
+    sequences, times = [], []
+    for series in data:
+        index = series.index
+        plain = isinstance(series.name, str | int | float | np.number | None)
+        times.append(index.to_numpy().view(np.int64) if index.dtype.kind in "if" else index.asi8)
+        sequences.append(
+            {
+                "rows": len(series),
+                "name": series.name if plain else str(series.name),
+                "step": _describe_step(series.step),
+                "time_type": _time_type(index),
+                "time_name": None if index.name is None else str(index.name),
+            }
+        )
     return {
-        "y": series.y,
-        "u": series.u,
-        "output_names": series.output_names,
-        "input_names": series.input_names,
-        "name": series.name if plain else str(series.name),
-        "step": step,
-        "times": index.to_numpy() if index.dtype.kind in "iuf" else index.asi8,
-        "time_type": str(index.dtype),
-        "time_name": None if index.name is None else str(index.name),
+        "y": np.concatenate([series.y for series in data]),
+        "u": np.concatenate([series.u for series in data]),
+        "times": np.concatenate(times),
+        "columns": {"output_names": data[0].output_names, "input_names": data[0].input_names},
+        "sequences": sequences,
     }
 
 
-def _rebuild_series(
-    times: np.ndarray, time_type: str, time_name: Any, step: Any, **rest: Any
-) -> Series:
-    if time_type.startswith("period"):
-        index = pd.PeriodIndex.from_ordinals(times, freq=time_type[7:-1])
-    else:
-        index = pd.Index(times, dtype=time_type)
-    step = pd.DateOffset(**step) if isinstance(step, dict) else step
-    return Series(index=index.rename(time_name), step=step, **rest)
+def _rebuild_data(
+    y: np.ndarray, u: np.ndarray, times: np.ndarray, columns: dict, sequences: list[dict]
+) -> Iterator[Series]:
+    rows = slice(0, 0)
+    for sequence in sequences:
+        rows = slice(rows.stop, rows.stop + sequence["rows"])
+        kind, step = sequence["time_type"], sequence["step"]
+        if kind.startswith("period"):
+            index = pd.PeriodIndex.from_ordinals(times[rows], freq=kind[7:-1])
+        else:
+            index = pd.Index(times[rows].view(float if kind == "float64" else np.int64), dtype=kind)
+        yield Series(
+            y[rows],
+            u[rows],
+            index=index.rename(sequence["time_name"]),
+            name=sequence["name"],
+            step=_rebuild_step(**step) if isinstance(step, dict) else step,
+            **columns,
+        )
 
 
 def _describe_prior(prior: Any) -> Any:
-    """A NumPyro distribution by name and parameters. Others are noted by name only."""
+    """A NumPyro distribution by name and parameters. Others cannot be rebuilt."""
     if not isinstance(prior, dist.Distribution):
         return prior
+    if not type(prior).__module__.startswith("numpyro."):
+        return {"distribution": OWN_FUNCTION, "arguments": {}}
     arguments = {name: getattr(prior, name) for name in prior.arg_constraints}
+    if isinstance(prior, dist.MultivariateNormal):  # which takes only one of its three matrices
+        arguments = {"loc": prior.loc, "scale_tril": prior.scale_tril}
     if isinstance(prior, dist.LKJCholesky):
         arguments["dimension"] = prior.dimension
     if isinstance(prior, dist.ExpandedDistribution | dist.Independent):
@@ -121,7 +175,7 @@ def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
     content = {
         "backend": fit.backend,
         "seconds": fit.seconds,
-        "data": [_describe_series(series) for series in fit.data],
+        "data": _describe_data(fit.data),
         "settings": model.settings | ({"mean": OWN_FUNCTION} if callable(model.mean) else {}),
         "priors": {name: _describe_prior(prior) for name, prior in model.priors.items()},
         "unsaved_priors": model.unsaved_priors,
@@ -143,7 +197,7 @@ def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
 @in_float64
 def load(path: FilePath, *, mean: Callable | None = None) -> Fit:
     """Read a saved fit. Code is never saved, so pass `mean` again if the model had its own."""
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no fit file {path}.")
     damaged = f"{path} is damaged, or is not a fit saved by gpssm_ppl"
     try:
@@ -171,12 +225,12 @@ def _rebuild(content: dict[str, Any], mean: Callable | None) -> Fit:
     for name, described in content["priors"].items():
         try:
             priors[name] = _rebuild_prior(described)
-        except TypeError:  # a prior made of code: prediction does not need it
+        except (TypeError, ValueError):  # a prior made of code: prediction does not need it
             unsaved.append(name)
     model = GPSSM(**content["settings"] | ({"mean": mean} if mean else {}), priors=priors)
     model = model.replace(
         binding=content["binding"], start=content["start"], unsaved_priors=tuple(unsaved)
     )
-    data = tuple(_rebuild_series(**series) for series in content["data"])
+    data = tuple(_rebuild_data(**content["data"]))
     posterior = Posterior(model, **content["posterior"])
     return Fit(content["backend"], posterior, data, content["seconds"])

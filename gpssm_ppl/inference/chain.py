@@ -102,7 +102,7 @@ class Chain(NamedTuple):
 
 
 class Linearised(NamedTuple):
-    """x_t ~ N(slope x_{t-1} + shift, precision⁻¹), times exp(informationᵀ x_t - ½ x_tᵀ seen x_t)."""
+    """x_t ~ N(slope x_{t-1} + shift, precision⁻¹) times exp(informationᵀ x_t - ½ x_tᵀ seen x_t)."""
 
     slope: Array
     shift: Array

@@ -31,7 +31,7 @@ from gpssm_ppl.models.state_space import (
 
 
 class Randomness(NamedTuple):
-    """All that a sweep needs, drawn beforehand: in a loop, drawing would cost more than the rest."""
+    """All that a sweep needs, drawn beforehand: in a loop, drawing would be the main cost."""
 
     shocks: Any  # (time, particle, state + output)
     uniforms: Any  # (time + 1, particle)

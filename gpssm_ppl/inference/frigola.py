@@ -96,9 +96,10 @@ def iterate(
         )
 
     direction, adam = ADAM.update(gradient, state.adam)
-    moved = jax.tree.map(lambda x, r, d: x + r * d, (state.free, state.inducing), rates, direction)
+    before = state.free, state.inducing
+    free, inducing = jax.tree.map(lambda x, r, d: x + r * d, before, rates, direction)
     outcome = Outcome(value, gradient[0], values | means, factors)
-    return State(*moved, adam, natural), jax.vmap(sweep)(rows, paths, random), outcome
+    return State(free, inducing, adam, natural), jax.vmap(sweep)(rows, paths, random), outcome
 
 
 def _windows(

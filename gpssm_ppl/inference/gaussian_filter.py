@@ -61,7 +61,7 @@ def exact_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gau
 
 
 def bound_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
-    """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the spread from its curvature."""
+    """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the effect of its bends."""
     return _matched(part, state, drive)[:2]
 
 
@@ -78,7 +78,7 @@ def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussi
     """Moments by quadrature, for any kernel and mean."""
     if part.gp is None:
         return exact_moments(part, state, drive)
-    nodes, weights = _nodes(len(state.mean))
+    nodes, weights = map(jnp.asarray, _nodes(len(state.mean)))
     offsets = matvec(cholesky(state.cov), nodes)
     values, variance = part.predict(with_inputs(state.mean + offsets, drive))
     mean = matvec(values.T, weights)
@@ -98,7 +98,7 @@ class Filtered(NamedTuple):
 def run_filter(
     rule: Rule, system: StateSpace, batch: Batch, before: Gaussian | None = None
 ) -> Filtered:
-    """Filter a batch. `before` is the state ahead of its first row, if that continues a sequence."""
+    """Filter a batch. `before` is the state ahead of a first row that continues a sequence."""
 
     def step(previous: Gaussian, row: Batch) -> tuple[Gaussian, Filtered]:
         moved, cross_cov = rule(system.transition, previous, row.drive)

@@ -145,8 +145,8 @@ def _em(
 
     for iteration in range(iterations + 1):
         filtered, q, sites = jax.device_get(e_step(model, position, batch, training))
-        scores = (filtered.log_likelihood[rows].sum() for rows in (training.real, ~training.real))
-        current = Iterate(*scores, position, q, sites)
+        each, seen = filtered.log_likelihood, training.real
+        current = Iterate(each[seen].sum(), each[~seen].sum(), position, q, sites)
         if best is not None and not np.isfinite(current.log_likelihood):
             return best, trace, False
         trace.append(current.log_likelihood)

@@ -9,6 +9,7 @@ number that `ClosedFormELBO` computes.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
@@ -24,6 +25,8 @@ from gpssm_ppl.models.distributions import TimeSeriesDistribution
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
 from gpssm_ppl.models.runtime import require_float64
+
+_objective = jax.jit(objective)  # SVI first runs a guide uncompiled, one operation at a time
 
 
 class MarkovChain(TimeSeriesDistribution):
@@ -54,7 +57,8 @@ class GaussianMarkovGuide:
         """The bound plus the log prior at these parameters, with the sites and q(x) behind it."""
         chain = Chain(*(params[f"x_{name}"] for name in Chain._fields))
         free = {name: params[f"{name}_unconstrained"] for name in self.free_names}
-        return objective(Position(chain, free, self.model.binding.inducing), self.model, self.batch)
+        position = Position(chain, free, self.model.binding.inducing)
+        return _objective(position, self.model, self.batch)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """Takes the model's arguments, and ignores them: it was made for one data set."""

@@ -54,8 +54,8 @@ def transition(
     energy, visited = jax.lax.scan(leap, start, size * (jnp.arange(steps + 1) > 0))[1]
     acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(energy[0] - energy[-1], 0.0)))
     accepted = uniforms[1] < acceptance
-    ends = jax.tree.map(lambda path: jnp.where(accepted, path[-1], path[0]), visited)
-    return Transition(*ends, acceptance)
+    position, extra, gradient = jax.tree.map(lambda a: jnp.where(accepted, a[-1], a[0]), visited)
+    return Transition(position, extra, gradient, acceptance)
 
 
 class Tuning(NamedTuple):

@@ -13,7 +13,6 @@ variables so that the path follows the parameters θ = (v, log Q, log R):
 The linearisation only chooses coordinates, so its errors cost acceptance and never exactness.
 """
 
-import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,8 +30,8 @@ from gpssm_ppl.models.linalg import diagonal, matmul, matvec, transpose
 from gpssm_ppl.models.state_space import StateSpace, log_joint, path_evidence, step_inputs
 
 NOISES = ("process_noise", "observation_noise")
-AUXILIARY_SD = float(os.environ.get("AUX", 0.07))  # s, standardised
-STEPS = int(os.environ.get("JS", 8))
+AUXILIARY_SD = 0.07  # s, standardised
+STEPS = 8
 
 
 class Draw(NamedTuple):

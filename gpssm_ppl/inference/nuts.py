@@ -17,8 +17,34 @@ from gpssm_ppl.inference import mixing
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import regressed_v, starting_point
+from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import host_rng
+from gpssm_ppl.models.runtime import compiled, host_rng
+
+
+@compiled(static_argnames=("warmup", "draws", "max_tree_depth"))
+def _chain(
+    model: GPSSM,
+    batch: Batch,
+    first: dict[str, Array],
+    seed: int,
+    warmup: int,
+    draws: int,
+    target_accept: float,
+    max_tree_depth: int,
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """One chain's draws and statistics. Left to itself, `MCMC` would compile anew for each fit."""
+    kernel = NUTS(
+        model,
+        dense_mass=[tuple(name for name in first if name != "x")],
+        target_accept_prob=target_accept,
+        max_tree_depth=max_tree_depth,
+    )
+    sampler = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
+    fields = ("diverging", "energy", "potential_energy", "num_steps")
+    key = jax.random.key(seed)
+    sampler.run(key, batch, integrate_f=True, init_params=first, extra_fields=fields)
+    return sampler.get_samples(), sampler.get_extra_fields()
 
 
 def run(
@@ -38,6 +64,8 @@ def run(
     It has converged if no step diverged, and the noises and f have R-hat under 1.05 and bulk ESS
     over `min_ess`.
     """
+    if not target_accept < 1:
+        raise ValueError(f"nuts's target_accept must lie between 0 and 1, not {target_accept!r}.")
     batch = model.prepare(data)[1]
     padded = batch.padded()
     free, start = starting_point(model, padded)
@@ -46,34 +74,18 @@ def run(
     parameters = {
         n: values[n] if n in ("emission_matrix", "emission_offset") else free[n] for n in free
     }
-    starts = [
-        parameters
-        | regressed_v(model, free, padded, path)
-        | {"x": model.binding.scaling.x.restore(path[: batch.length])}
-        for path in draw_paths(start, padded, host_rng(key), chains, padded=True)
-    ]
-    first = jax.tree.map(lambda *leaves: np.stack(leaves), *starts) if chains > 1 else starts[0]
-    kernel = NUTS(
-        model,
-        dense_mass=[(*free, *model.binding.inducing)],
-        target_accept_prob=target_accept,
-        max_tree_depth=max_tree_depth,
-    )
-    sampler = MCMC(
-        kernel,
-        num_warmup=warmup,
-        num_samples=draws,
-        num_chains=chains,
-        chain_method="sequential",
-        progress_bar=False,
-    )
-    report(f"{chains} chains of {warmup + draws} iterations")
-    fields = ("diverging", "energy", "potential_energy", "num_steps")
-    sampler.run(key, batch, integrate_f=True, init_params=first, extra_fields=fields)
-    stats = jax.device_get(sampler.get_extra_fields(group_by_chain=True))
+    rng, results = host_rng(key), []
+    settings = warmup, draws, target_accept, max_tree_depth
+    for chain, path in enumerate(draw_paths(start, padded, rng, chains, padded=True)):
+        report(f"chain {chain + 1} of {chains}")
+        first = parameters | regressed_v(model, free, padded, path)
+        first["x"] = model.binding.scaling.x.restore(path[: batch.length])
+        results.append(jax.device_get(_chain(model, batch, first, rng.integers(2**62), *settings)))
+    samples, stats = jax.tree.map(lambda *leaves: np.stack(leaves), *results)
     stats["lp"], stats["n_steps"] = -stats.pop("potential_energy"), stats.pop("num_steps")
 
-    posterior = Posterior.from_samples(model, sampler.get_samples(), chains=chains)
+    end_to_end = jax.tree.map(np.concatenate, samples)
+    posterior = Posterior.from_samples(model, end_to_end, chains=chains)
     probes = mixing.probe_points(padded, start.mean)
     watched = jax.device_get(mixing.watched_in_chains(model, posterior.sites, probes))
     mixed, figures = mixing.diagnose(watched, min_ess)

@@ -40,7 +40,8 @@ def maximise(
     `objective(position)` returns ((value, extra), gradient), and `precondition(position, vector)`
     multiplies a vector by the first guess. All are pytrees of one structure.
     """
-    leaves, structure = jax.tree.flatten(start)
+    leaves = jax.tree.leaves(start)
+    structure: Any = jax.tree.structure(start)
     ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
 
     def flat(tree: Any) -> np.ndarray:

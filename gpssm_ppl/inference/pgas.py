@@ -12,7 +12,6 @@ one iteration makes four moves, each of which leaves p(x, v, θ | y) invariant:
 Step sizes and masses adapt during warm-up only. It gives up nothing but time.
 """
 
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -33,8 +32,8 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import collapse, log_joint, path_evidence
 
-HYPER_STEPS = int(os.environ.get("HS", 4))
-JOINT_MOVES = int(os.environ.get("JM", 2))
+HYPER_STEPS = 4
+JOINT_MOVES = 2
 FIRST_CHECK = 100  # draws of each chain before R-hat is first computed
 
 
@@ -96,7 +95,7 @@ def randomness(rng: np.random.Generator, batch: Batch, draws: Draw, particles: i
 
 
 def iterate(
-    model: GPSSM, batch: Batch, draw: Draw, tunings: Tunings, random: Randomness, rate: Array
+    model: GPSSM, batch: Batch, draw: Draw, tunings: Tunings, random: Randomness, rate: float
 ) -> tuple[Draw, Tunings, dict[str, Array]]:
     """One iteration of one chain. It adapts at `rate`, and is exact when that is zero."""
     system = model.state_space(model.values(draw.free)).given(draw.v)
@@ -133,7 +132,7 @@ def _iterate_chains(
         record = {"sites": sites, "stats": stats, "watched": mixing.watched(model, sites, probes)}
         return (draw, tunings), record
 
-    return jax.vmap(one)(*chains, random)
+    return jax.vmap(one)(chains[0], chains[1], random)
 
 
 def first_tunings(model: GPSSM, batch: Batch, free: dict[str, Any]) -> Tunings:
@@ -205,7 +204,8 @@ def run(
         report(f"warm-up {iteration + 1} of {warmup}")
 
     most_kept = max(state_draws(batch, model.state_dim, 4000) // chains, 4)
-    records, paths, thinning, check = [], [], 1, min(FIRST_CHECK, budget)
+    records: list[dict] = []
+    paths, thinning, check = [], 1, min(FIRST_CHECK, budget)
     while True:
         state, record = advance(state, 0.0)
         if len(records) % thinning == 0:

@@ -14,6 +14,7 @@ class Backend(NamedTuple):
 
     run: Callable[..., Posterior]
     closed_form: bool = False  # needs the squared-exponential kernel and a linear mean
+    at_least: Mapping[str, int] = {}  # for options where being positive is not enough
 
     @property
     def summary(self) -> str:
@@ -39,14 +40,16 @@ class Backend(NamedTuple):
             kind, noun = (Integral, "whole number") if type(default) is int else (Real, "number")
             if isinstance(value, bool) or not isinstance(value, kind) or not float(value) > 0:
                 raise ValueError(f"{name}'s {option} must be a positive {noun}, not {value!r}.")
+            if value < (least := self.at_least.get(option, 0)):
+                raise ValueError(f"{name}'s {option} must be at least {least}, not {value!r}.")
 
 
 BACKENDS = {
     "variational": Backend(variational.run, closed_form=True),
-    "frigola": Backend(frigola.run),
+    "frigola": Backend(frigola.run, at_least={"particles": 2}),
     "gpil": Backend(gpil.run, closed_form=True),
-    "pgas": Backend(pgas.run),
-    "nuts": Backend(nuts.run),
+    "pgas": Backend(pgas.run, at_least={"particles": 2}),
+    "nuts": Backend(nuts.run, at_least={"draws": 8}),
 }
 BASELINE_NAMES = ("constant", "linear", "gp-narx")
 

@@ -39,7 +39,7 @@ def delay_states(batch: Batch, state_dim: int, spacing: int = 1) -> np.ndarray:
 
 
 def start_at(model: GPSSM, batch: Batch, states: np.ndarray, noise_share: float = 0.3) -> Start:
-    """A start at these states, with noises at a share of what the linear mean leaves unexplained."""
+    """A start at these states, with noises at a share of the linear mean's errors."""
     binding, moving = model.binding, ~batch.first
     points = np.hstack([np.roll(states, 1, 0), batch.drive])
     errors = (states - points @ binding.mean.matrix.T - binding.mean.offset)[moving]

@@ -59,9 +59,7 @@ class GPSSM:
     """
 
     __name__ = "GPSSM"  # NumPyro labels a model by its function's name
-    unsaved_priors: tuple[
-        str, ...
-    ] = ()  # on a loaded model: priors made of code, which is not saved
+    unsaved_priors: tuple[str, ...] = ()  # on a loaded model: those that were made of code
 
     def __init__(
         self,
@@ -174,13 +172,14 @@ class GPSSM:
             units = prior_tools.point_units(binding.scaling, self.input_lags)
             known = KnownMean(self.mean, units, self.state_dim)
         q, r = own["process_noise"], own["observation_noise"]
-        transition = Conditional(*binding.mean, jnp.diag(q**2), gp("", q), known)
+        mean, readout = binding.mean, binding.readout
+        transition = Conditional(mean.matrix, mean.offset, jnp.diag(q**2), gp("", q), known)
         if self.emission == "linear":
             noise_cov = gram(r[:, None] * own["observation_correlation"])
             emission = Conditional(own["emission_matrix"], own["emission_offset"], noise_cov)
         else:
             g = gp("emission_", r) if self.emission == "gp" else None
-            emission = Conditional(*binding.readout, jnp.diag(r**2), g)
+            emission = Conditional(readout.matrix, readout.offset, jnp.diag(r**2), g)
         return StateSpace(binding.initial, transition, emission)
 
     def data_free(self, outputs: int = 1, inputs: int = 0) -> Self:

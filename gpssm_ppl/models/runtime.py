@@ -64,7 +64,7 @@ def enable_compilation_cache(folder: str | None = None) -> None:
     This changes JAX's global settings, so only the command line and workers call it unasked. A
     cache that JAX already has is kept. Call it before the first compilation.
     """
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     path = user_cache_path("gpssm_ppl") / "compiled" if folder is None else Path(folder)
     with suppress(OSError):  # a read-only home costs time and nothing else

@@ -11,7 +11,7 @@ Under v ~ N(μ, Σ) the mean is k(a, Z) w and the variance s² - k(a, Z) W k(Z, 
 """
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -90,12 +90,12 @@ class SparseGP:
 class Evidence(NamedTuple):
     """What data say about v, as a log-likelihood: constant + linearᵀ v - ½ vᵀ quadratic v."""
 
-    constant: Array  # (output,)
-    linear: Array  # (output, inducing)
-    quadratic: Array  # (output, inducing, inducing)
+    constant: Any  # (output,)
+    linear: Any  # (output, inducing)
+    quadratic: Any  # (output, inducing, inducing)
 
     def collapse(self) -> tuple[Array, Array, Array]:
-        """log ∫ likelihood(v) N(v | 0, I) dv, and the mean and covariance factor of v's posterior."""
+        """log ∫ likelihood(v) N(v | 0, I) dv, and v's posterior mean and covariance factor."""
         inverse, log_det = inverse_factor(jnp.eye(self.linear.shape[-1]) + self.quadratic)
         projected = jnp.einsum("oij,oj->oi", inverse, self.linear)
         log_marginal = self.constant - log_det + (projected**2).sum(-1) / 2

@@ -66,12 +66,8 @@ class Forecaster:
     def __init__(self, posterior: Posterior, method: str, draws: int, seed: int) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
-        self.posterior, self.model, self.method, self.seed = (
-            posterior,
-            posterior.model,
-            method,
-            seed,
-        )
+        self.posterior, self.model = posterior, posterior.model
+        self.method, self.seed = method, seed
         self.draws = check_count("draws", draws)
         pairs = -(-self.draws // 2)
         self.rule: Rule = exact_moments if has_closed_form(self.model) else quadrature
@@ -127,7 +123,7 @@ class Forecaster:
                 states[time] = jax.tree.map(np.array, at_times(filtered.state, time - 1 - done))
             sd = np.sqrt(np.diagonal(filtered.output.cov, axis1=-2, axis2=-1))
             pits.append(ndtr((batch.y[times] - filtered.output.mean) / sd).mean(0))
-            scores.append(filtered.log_likelihood)
+            scores.append(np.asarray(filtered.log_likelihood))
             done = times.stop
         if self.method == "bound" and self.posterior.smoother == "variational":
             states = {origin: self._last_of_q(batch.rows(slice(origin))) for origin in wanted}
