@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import gpssm_ppl as gp
 from gpssm_ppl.cli import app, flags
 from gpssm_ppl.cli.terminal import in_flags
-from gpssm_ppl.inference.registry import BACKENDS, Backend
+from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES, Backend
 from gpssm_ppl.models.kernels import KERNELS
 from gpssm_ppl.models.priors import EMISSION_SITES
 from gpssm_ppl.prediction.forecaster import METHODS
@@ -91,6 +91,7 @@ def test_flags_keep_up_with_the_library():
     assert [field.name for field in fields(flags.ReaderFlags)] == keywords
     for name, choices in (("kernel", KERNELS), ("emission", EMISSION_SITES), ("method", METHODS)):
         assert set(flags.CHOICES[name]) == set(choices)
+    assert set(flags.CHOICES["backend"]) == {*BACKENDS, *BASELINE_NAMES}
     advice = "Use header=False, date_format= or fill_inputs='hold' on 'time=3'."
     assert in_flags(advice) == "Use --no-header, --date-format or --fill-inputs 'hold' on 'time=3'."
 

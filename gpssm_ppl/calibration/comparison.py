@@ -203,7 +203,7 @@ class Comparison:
         table = self.brief().assign(
             status=lambda t: pd.Series(self.failures).combine_first(t.status)
         )
-        return f"<p>Comparison of {self.caption}</p>{table.to_html()}"
+        return f"<p>Comparison of {self.caption}</p>{table.to_html(classes='mathjax_ignore')}"
 
 
 def _indexed(rows: dict, level: str) -> pd.DataFrame:

@@ -13,10 +13,10 @@ import pandas as pd
 from jax import Array
 from scipy.stats import norm
 
+from gpssm_ppl.calibration.methods import BASELINES
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit
-from gpssm_ppl.inference.registry import BASELINE_NAMES
 from gpssm_ppl.models.batch import lagged
 from gpssm_ppl.models.runtime import in_float64
 from gpssm_ppl.models.state_space import Conditional
@@ -69,7 +69,7 @@ def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
     """
     if not reference.converged:
         raise ValueError(f"The {reference.backend} fit did not converge, so it is no reference.")
-    if reference.backend in BASELINE_NAMES:
+    if reference.backend in BASELINES:
         raise ValueError(f"The baseline {reference.backend!r} cannot be the reference.")
     if not _same_data(fit.data, reference.data):
         raise ValueError("The fit and the reference were trained on different data.")
@@ -98,7 +98,7 @@ def _same_data(trained: Sequence[Series], given: Sequence[Series]) -> bool:
 def _known_readout(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:
     """C and d of an emission that is not learned and that determines every state."""
     model, outputs = fit.model, len(fit.data[0].output_names)
-    if fit.backend in BASELINE_NAMES:
+    if fit.backend in BASELINES:
         return None
     if model.emission == "identity":
         return (np.eye(outputs), np.zeros(outputs)) if outputs == model.state_dim else None

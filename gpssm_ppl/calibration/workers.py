@@ -148,7 +148,7 @@ def _on_cluster(calls: Sequence[Call], address: str) -> Iterator[tuple[int, Outc
     try:
         from distributed import Client, as_completed
     except ImportError:
-        raise ImportError("A cluster needs Dask: pip install 'gpssm_ppl[dask]'.") from None
+        raise ImportError("A cluster needs Dask: pip install 'dask[distributed]'.") from None
 
     with Client(address, set_as_default=False) as client:
         positions = {

@@ -53,7 +53,7 @@ def speaking_plainly(command: Callable[..., None]) -> Callable[..., None]:
                 command(**arguments)
             except BrokenPipeError:  # Typer ends quietly
                 raise
-            except (ValueError, OSError, ArithmeticError, MemoryError) as error:
+            except (ValueError, OSError, ArithmeticError, MemoryError, ImportError) as error:
                 say(f"Error: {in_flags(error) or type(error).__name__}")
                 raise Exit(
                     BAD_INPUT if isinstance(error, ValueError | OSError) else FAILED

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -191,13 +192,19 @@ class Fit:
         save(self, path, overwrite)
 
     def __repr__(self) -> str:
+        return f"{self._headline()}\n{self.summary().to_string(float_format='{:.3g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        noises = self.summary().to_html(float_format="{:.3g}".format)
+        return f'<div class="mathjax_ignore"><p>{escape(self._headline())}</p>{noises}</div>'
+
+    def _headline(self) -> str:
         status = "converged" if self.converged else "NOT converged"
+        effort = f" after {self.iterations} iterations" * bool(self.iterations)
         rows = sum(map(len, self.data))
-        noises = self.summary().to_string(float_format="{:.3g}".format, na_rep="")
-        return (
-            f"Fit by {self.backend} to {rows} rows: {status} after {self.iterations} iterations, "
-            f"{self.seconds:.1f} s\n{noises}"
-        )
+        line = f"Fit by {self.backend} to {rows} rows: {status}{effort}, {self.seconds:.1f} s"
+        why = self.diagnostics.get("stopped")
+        return f"{line}\n(It stopped because {why}.)" if why else line
 
     def _one_series(self, data: Data | None, name: str) -> Series:
         sequences = as_sequences(self.data if data is None else data)

@@ -14,8 +14,10 @@ from gpssm_ppl.reporting.posterior_plots import (
     plot_transition,
 )
 from gpssm_ppl.reporting.ranks import plot_ranks
+from gpssm_ppl.reporting.style import colour
 
 __all__ = [
+    "colour",
     "plot_by_horizon",
     "plot_calibration",
     "plot_dependencies",

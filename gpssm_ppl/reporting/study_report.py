@@ -1,26 +1,22 @@
 """A study, or a simulation-based calibration, as one self-contained HTML page with its tables."""
 
-from base64 import b64encode
 from functools import partial
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpssm_ppl import __version__
 from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.calibration.sbc import SBC
 from gpssm_ppl.calibration.study import Study
 from gpssm_ppl.data.files import FilePath, write_table
 from gpssm_ppl.reporting import style
 from gpssm_ppl.reporting.folder import PAGE, staged
+from gpssm_ppl.reporting.pages import picture, render_page, table_as_text, titled_pictures
 from gpssm_ppl.reporting.ranks import plot_ranks
-from gpssm_ppl.reporting.report import Picture, table_as_text, titled_pictures
 
 
 def save_study(study: Study, folder: FilePath, overwrite: bool) -> Path:
@@ -39,10 +35,7 @@ def save_study(study: Study, folder: FilePath, overwrite: bool) -> Path:
 
 
 def save_sbc(result: SBC, folder: FilePath, overwrite: bool) -> Path:
-    ranks = []
-    if not result.ranks.empty:
-        plot_ranks(result, Figure).savefig(file := BytesIO(), format="svg")
-        ranks = [Picture("Rank ECDFs with their bands", b64encode(file.getvalue()).decode())]
+    ranks = [] if result.ranks.empty else [picture("Rank ECDFs", plot_ranks(result, Figure))]
     page = _render(
         "sbc.html",
         result.fits["error"],
@@ -56,11 +49,7 @@ def save_sbc(result: SBC, folder: FilePath, overwrite: bool) -> Path:
 
 
 def _render(template: str, errors: pd.Series, **values: Any) -> str:
-    pages = Environment(
-        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined
-    )
-    failures = errors[errors != ""].value_counts()
-    return pages.get_template(template).render(version=__version__, failures=failures, **values)
+    return render_page(template, failures=errors[errors != ""].value_counts(), **values)
 
 
 def _save(folder: FilePath, overwrite: bool, page: str, tables: dict[str, pd.DataFrame]) -> Path:

@@ -18,24 +18,26 @@ COLOURS = {
     "gp-narx": "#454545",
 }
 SPARE_COLOURS = ("#56B4E9", "#332288", "#882255", "#999933")
-MARKERS = "osD^vPX*"
+MARKERS = dict(zip(COLOURS, "osD^vPX*", strict=True))
+SPARE_MARKERS = "<>ph"
 VARIANTS = (("-", "full"), ("--", "none"), (":", "left"), ("-.", "top"))
 TRUTH = "#000000"
 BAND = "#E4E4E4"  # what chance alone would give
 
 
 def colour(backend: str) -> str:
+    """The colour that a backend or baseline has in every figure."""
     return COLOURS.get(backend, SPARE_COLOURS[0])
 
 
 def line_styles(backends: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """Keywords for `plot`, by label, given each label's backend. Dashes tell its variants apart."""
-    spare, styles = cycle(SPARE_COLOURS), {}
-    for place, name in enumerate(dict.fromkeys(backends.values()), len(COLOURS)):
-        shade = COLOURS.get(name) or next(spare)
-        marker = MARKERS[(list(COLOURS).index(name) if name in COLOURS else place) % len(MARKERS)]
+    spare, styles = cycle(zip(SPARE_COLOURS, SPARE_MARKERS, strict=True)), {}
+    for name in dict.fromkeys(backends.values()):
+        shade, marker = (COLOURS[name], MARKERS[name]) if name in COLOURS else next(spare)
         labels = [label for label in backends if backends[label] == name]
-        for label, (dashes, fill) in zip(labels, cycle(VARIANTS)):
+        # The label that is the backend's own name keeps the solid line.
+        for label, (dashes, fill) in zip(sorted(labels, key=name.__ne__), cycle(VARIANTS)):
             look = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 4}
             styles[label] = look | {"fillstyle": fill, "label": plain(label)}
     return styles

@@ -12,7 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import gpssm_ppl as gp
-from gpssm_ppl.reporting import report
+from gpssm_ppl.reporting import report, style
 from gpssm_ppl.reporting.findings import findings
 from gpssm_ppl.reporting.folder import fit_files
 
@@ -55,6 +55,25 @@ def test_the_folder_holds_the_page_tables_and_fits(result, folder):
     page = (folder / "report.html").read_text("utf-8")
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
+
+
+def test_fits_and_comparisons_print_as_text_and_as_escaped_html(result):
+    fit = result.fits[LABEL]
+    stuck = replace(fit.posterior, converged=False, diagnostics={"stopped": "<b>time ran out"})
+    fit = replace(fit, backend=LABEL, posterior=stuck)
+    assert all(text in repr(fit) for text in ("NOT converged", "<b>time ran out", NAME))
+    assert LABEL in repr(result)
+    for page in (fit._repr_html_(), result._repr_html_()):
+        assert "<table" in page and "&lt;b&gt;" in page
+        assert "<b>" not in page and "<script" not in page
+
+
+def test_every_method_can_be_told_apart_without_colour():
+    backends = {"narrow": "variational"} | {name: name for name in [*style.COLOURS, "a", "b"]}
+    looks = style.line_styles(backends)
+    assert len({(look["marker"], look["fillstyle"]) for look in looks.values()}) == len(backends)
+    assert looks["variational"]["linestyle"] == "-"
+    assert looks["narrow"]["color"] == gp.plots.colour("variational")
 
 
 def test_labels_get_distinct_files_inside_the_folder():
