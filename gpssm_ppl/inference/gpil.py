@@ -12,7 +12,8 @@ eqs. 3-5 in α, β and the hyperparameters:
 
 As printed, that lets the noises collapse. So β gets the model's GP prior, the noises get a floor,
 and the iterate with the best filter likelihood is kept, since eq. 4 is only an approximation. The
-floor, and whether α moves, are chosen on the last quarter of the training data.
+floor, and whether α moves, are chosen on the last quarter of the training data. EM only climbs the
+nearest hill, so it begins at the shared start or at an autoregressive GP, whichever filters better.
 
 It gives a point estimate, whose uncertainty about f is drawn anew at every step.
 """
@@ -39,12 +40,15 @@ from gpssm_ppl.models.expectations import Regression, expected_errors
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import diagonal
 from gpssm_ppl.models.runtime import compiled, host_rng
-from gpssm_ppl.models.state_space import Conditional, StateSpace
+from gpssm_ppl.models.state_space import Conditional, StateSpace, path_evidence
 
 FLOORS = (0.05, 0.25)  # as shares of the start's one-step predictive standard deviations
 TRIAL_ITERATIONS = 6  # of EM, for each choice on the hold-out
 M_STEP_ITERATIONS = 12
 PATIENCE = 4
+NOISES = ("process_noise", "observation_noise")
+SHORTER = (1.0, 0.25)  # factors on the start's lengthscales, from which the regression is fitted
+NOISE_SHARE = 0.3  # of the regression's errors, at which each noise begins
 
 
 class Position(NamedTuple):
@@ -54,8 +58,8 @@ class Position(NamedTuple):
 
 
 def pseudo_system(model: GPSSM, position: Position) -> tuple[StateSpace, dict[str, Array], Array]:
-    """The system, its sites, and the log prior of the hyperparameters and pseudo-targets."""
-    sites, log_prior = model.constrain(position.free)
+    """The system, its sites, and the GP prior's log density of the pseudo-targets."""
+    sites, log_prior = model.constrain(position.free)[0], jnp.zeros(())
     system = model.with_inducing(position.inputs).state_space(sites, noisy_v=True)
     for site, part in system.functions.items():
         whitener = part.gp.whitener / part.gp.amplitude[:, None, None] ** 2  # of K + Q I
@@ -86,9 +90,13 @@ def e_step(
 @compiled
 @partial(jax.value_and_grad, has_aux=True)
 def m_objective(
-    position: Position, model: GPSSM, batch: Batch, q: Moments, floors: tuple
+    position: Position, model: GPSSM, batch: Batch, q: Moments, floors: tuple, first_noises: dict
 ) -> tuple[Array, None]:
-    system, _, value = pseudo_system(model, position)
+    # The pseudo-targets' prior keeps the first noises. Else each target, being free to lie on the
+    # curve, would count as one more observation without error and draw the noises down.
+    value = pseudo_system(model, position._replace(free=position.free | first_noises))[2]
+    value += model.constrain(position.free)[1]
+    system = pseudo_system(model, position)[0]
     value += expected_log_density(system.transition, transition_regression(system, batch, q))
     if system.emission.gp is None:
         value += linear_likelihood(system.emission, batch, q)
@@ -106,6 +114,47 @@ def _first_targets(model: GPSSM, free: dict, batch: Batch, path: Array) -> dict[
     parts = system_along(model, free, batch, path).functions
     own = {site: jax.vmap(part.gp.predict)(part.gp.inducing)[0] for site, part in parts.items()}
     return {site: jnp.einsum("omo->om", means) for site, means in own.items()}
+
+
+@compiled
+@partial(jax.value_and_grad, has_aux=True)
+def _regression_evidence(
+    moving: dict, model: GPSSM, free: dict, batch: Batch, path: Array
+) -> tuple[Array, dict[str, Array]]:
+    sites, log_prior = model.constrain(free | moving)
+    evidence = path_evidence(model.state_space(sites), batch, path, exact=True)[0]
+    return evidence["v"].collapse()[0] + log_prior, sites
+
+
+def _autoregressive_start(model: GPSSM, free: dict, batch: Batch, path: Array) -> Position:
+    """A GP regression of each state on the one before, whose errors the two noises share."""
+    evidence = partial(_regression_evidence, model=model, free=free, batch=batch, path=path)
+    moving = {n: free[n] for n in ("lengthscale", "signal_sd", "process_noise") if n in free}
+    guesses = [
+        {name: value + np.log(factor) * (name == "lengthscale") for name, value in moving.items()}
+        for factor in SHORTER
+    ]
+    fits = [maximise(evidence, guess, max_iterations=30, tolerance=0.1) for guess in guesses]
+    best, binding = max(fits, key=lambda fit: fit.trace[-1]), model.binding
+    process = NOISE_SHARE * best.extra["process_noise"]
+    seen = np.sqrt(binding.readout.matrix**2 @ (process / binding.scaling.x.scale) ** 2)
+    seen = seen * binding.scaling.y.scale
+    shared = {"process_noise": process, "observation_noise": seen, "emission_signal_sd": seen}
+    targets = _first_targets(model, free | best.position, batch, path)
+    return Position(model.unconstrain(best.extra | shared), binding.inducing, targets)
+
+
+def _start(model: GPSSM, batch: Batch) -> tuple[Position, Filtered]:
+    free, chain = starting_point(model, batch)
+    shared = Position(free, model.binding.inducing, _first_targets(model, free, batch, chain.mean))
+    starts = jax.device_get([shared, _autoregressive_start(model, free, batch, chain.mean)])
+    runs = [jax.device_get(e_step(model, start, batch, batch)[0]) for start in starts]
+    best = _highest([filtered.log_likelihood.sum() for filtered in runs])
+    return starts[best], runs[best]
+
+
+def _highest(scores: list[float]) -> int:
+    return int(np.argmax(np.nan_to_num(scores, nan=-np.inf)))
 
 
 class Iterate(NamedTuple):
@@ -128,6 +177,10 @@ def _em(
 ) -> tuple[Iterate, list[float], bool]:
     """The best iterate, the filter's log-likelihood at each, and whether that stopped rising."""
     scaling, trace, best = model.binding.scaling, [], None
+    first_noises = {name: position.free[name] for name in NOISES if name in position.free}
+    objective = partial(
+        m_objective, model=model, batch=training, floors=floors, first_noises=first_noises
+    )
 
     def precondition(_: Position, gradient: Position) -> Position:
         steps = hyperparameter_steps(model, training, sites)
@@ -158,7 +211,7 @@ def _em(
             break
         with listening_as(f"EM iteration {iteration + 1}"):
             position = maximise(
-                partial(m_objective, model=model, batch=training, q=q, floors=floors),
+                partial(objective, q=q),
                 position,
                 precondition,
                 max_iterations=M_STEP_ITERATIONS,
@@ -186,10 +239,7 @@ def run(
     if noise_floor is not None and not 0 < noise_floor < 1:
         raise ValueError(f"gpil's noise_floor must lie between 0 and 1, not {noise_floor!r}.")
     batch = model.prepare(data)[1].padded()
-    free, chain = starting_point(model, batch)
-    targets = jax.device_get(_first_targets(model, free, batch, chain.mean))
-    start = Position(free, model.binding.inducing, targets)
-    filtered = jax.device_get(e_step(model, start, batch, batch)[0])
+    start, filtered = _start(model, batch)
     spreads = [
         np.sqrt(np.median(np.einsum("tii->ti", step.cov)[~batch.first], 0))
         for step in (filtered.predicted, filtered.output)
@@ -207,7 +257,7 @@ def run(
     if len(choices) > 1:
         leading = batch.rows(slice(batch.length * 3 // 4)).padded(len(batch.y))
         scores = [em(leading, choice, TRIAL_ITERATIONS)[0].held_out for choice in choices]
-        choices = [choices[np.argmax(np.nan_to_num(scores, nan=-np.inf))]]
+        choices = [choices[_highest(scores)]]
     best, trace, converged = em(batch, choices[0], max_iterations)
     log_scale = (batch.observed * np.log(model.binding.scaling.y.scale)).sum()
     return Posterior.from_point(
