@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
+from importlib.metadata import version
 from inspect import signature
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import gpssm_ppl as gp
-from gpssm_ppl.cli import app, flags
+from gpssm_ppl.cli import app, flags, terminal
 from gpssm_ppl.cli.terminal import in_flags
 from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES, Backend
 from gpssm_ppl.models.kernels import KERNELS
@@ -84,6 +85,18 @@ def test_help_and_input_errors_answer_in_one_line_without_jax(tmp_path):
     for line, message in EARLY_ERRORS.items():
         status, output = answers[line]
         assert (status, output.count("\n")) == (2, 1) and message in output, (line, output)
+
+
+def test_the_version_is_the_installed_one():
+    assert gpssm("--version") == f"gpssm_ppl {version('gpssm_ppl')}\n"
+
+
+def test_a_log_shows_progress_now_and_then(monkeypatch, capsys):
+    with terminal.progress_display() as show:
+        for now, text in ((1, "first"), (2, "too soon"), (100, "later"), (101, "ok")):
+            monkeypatch.setattr(terminal, "monotonic", lambda now=now: now)
+            show("job", text)
+    assert capsys.readouterr().err.split() == ["job:", "first", "job:", "later", "job:", "ok"]
 
 
 def test_flags_keep_up_with_the_library():

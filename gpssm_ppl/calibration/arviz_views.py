@@ -1,5 +1,6 @@
 """Held-out forecasts in ArviZ's terms. ArviZ takes seconds to import, so this loads late."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,9 @@ def stacking_weights(scores: dict[str, Scores]) -> dict[str, float]:
         label: _HeldOut(elpd=row.sum(), elpd_i=xr.DataArray(row), n_data_points=len(row), **unused)
         for label, row in zip(scores, densities, strict=True)
     }
-    return compare(held_out, method="stacking")["weight"].astype(float).to_dict()
+    # ArviZ 0.8 sorts its table in a way that pandas has deprecated.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return compare(held_out, method="stacking")["weight"].astype(float).to_dict()
 
 
 def forecast_tree(fit: Fit, scores: Scores) -> xr.DataTree:

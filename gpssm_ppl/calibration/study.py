@@ -75,7 +75,8 @@ class Study:
         return save_study(self, folder, overwrite)
 
     def __repr__(self) -> str:
-        table = self.summary().to_string(float_format="{:.3g}".format, na_rep="")
+        brief = self.summary().filter(["rmse", "nll", "coverage_90", "failed", "not_converged"])
+        table = brief.to_string(float_format="{:.3g}".format, na_rep="")
         errors = [f"Failed: {error}" for error in self.failures["error"].unique()]
         return "\n".join(
             [f"Study of {len(self.cells)} cells; mean forecast scores", table, *errors]

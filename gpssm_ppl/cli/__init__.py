@@ -1,7 +1,10 @@
 """The `gpssm` command. JAX is imported only once the input has been checked."""
 
-from typer import Typer
+from typing import Annotated
 
+from typer import Exit, Option, Typer
+
+from gpssm_ppl import __version__
 from gpssm_ppl.cli import commands, studies
 from gpssm_ppl.cli.flags import with_groups
 from gpssm_ppl.cli.terminal import speaking_plainly
@@ -23,6 +26,21 @@ for command in (
     studies.study,
 ):
     app.command()(speaking_plainly(with_groups(command)))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpssm_ppl {__version__}")
+        raise Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool, Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

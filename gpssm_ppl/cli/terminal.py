@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from time import monotonic
 from typing import Any
 
 from rich.console import Console
@@ -15,6 +16,7 @@ from typer import Exit
 from gpssm_ppl.inference.progress import listening
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+LOG_SECONDS = 30  # between a label's lines, where there is no terminal to redraw
 FLAGS = (
     "outputs|inputs|time|group|missing|date_format|decimal|step|fill_inputs|separator|header|"
     "skip_rows|overwrite|recalibrate|emission|method"
@@ -69,6 +71,7 @@ def speaking_plainly(command: Callable[..., None]) -> Callable[..., None]:
 def progress_display() -> Iterator[Callable[[str, str], None]]:
     """Yield a function of a label and its latest message: a spinner each, or a plain log."""
     console, tasks = Console(stderr=True), {}
+    due: dict[str, float] = {}
     label, message = (TextColumn(f"{{task.fields[{n}]}}", markup=False) for n in ("label", "text"))
     columns = SpinnerColumn(), label, TimeElapsedColumn(), message
     live = console.is_terminal
@@ -76,8 +79,9 @@ def progress_display() -> Iterator[Callable[[str, str], None]]:
 
         def show(label: str, text: str) -> None:
             ended = text == "ok" or text.startswith("failed")
-            if not live and (ended or label not in tasks):
+            if not live and (ended or monotonic() > due.get(label, 0)):
                 say(f"{label}: {text}")
+                due[label] = monotonic() + LOG_SECONDS
             if label not in tasks:
                 tasks[label] = display.add_task("", total=1, label=label, text=text)
             display.update(tasks[label], text=text, completed=ended)

@@ -18,8 +18,8 @@ SCORE_LABELS = {
     "crps": "CRPS ({})",
     "nll": "NLL (nats a value)",
     "joint_nll": "joint NLL (nats a value)",
-    "coverage_90": "outcomes in the 90% interval",
-    "coverage_90_recalibrated": "outcomes in the recalibrated interval",
+    "coverage_90": "90% coverage",
+    "coverage_90_recalibrated": "recalibrated 90% coverage",
     "width_90": "width of the 90% interval ({})",
     "width_90_recalibrated": "recalibrated width ({})",
 }

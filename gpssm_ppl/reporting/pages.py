@@ -31,6 +31,7 @@ Drawing = Callable[..., Axes]
 class Picture(NamedTuple):
     description: str
     svg: str  # in base 64
+    starts_row: bool = False
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -57,7 +58,8 @@ def pictures_to_one_scale(subject: str, drawings: Mapping[str, Drawing]) -> list
         ax.axis((limits[:, 0].min(), limits[:, 1].max(), limits[:, 2].min(), limits[:, 3].max()))
         if legend := ax.get_legend():
             legend.remove()
-    return [_cropped(f"{subject} by {label}", ax) for label, ax in panels.items()]
+    first, *others = (_cropped(f"{subject} by {label}", ax) for label, ax in panels.items())
+    return [first._replace(starts_row=True), *others]
 
 
 def _draw(title: str, drawing: Drawing, width: float = 3.8, height: float = 2.8) -> Axes:
@@ -72,12 +74,12 @@ def _cropped(description: str, ax: Any) -> Picture:
     return picture(description, ax.figure, bbox_inches="tight", bbox_extra_artists=texts)
 
 
-def as_text(value: Any, form: str = ".3g") -> str:
+def as_text(value: Any, form: str = "#.3g") -> str:
     if not isinstance(value, float):
         return str(value)
     if np.isnan(value):
         return ""
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else format(value, form)
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else format(value, form).rstrip(".")
 
 
 def table_as_text(table: pd.DataFrame | None, columns: list[str] | None = None) -> Any:
@@ -88,7 +90,7 @@ def table_as_text(table: pd.DataFrame | None, columns: list[str] | None = None) 
     for name in columns or table.columns:
         share = name.startswith(("coverage", "stacking"))
         form = ".0%" if share else ".2f" if name.endswith("nll") else ""
-        cells = table[name].map(partial(as_text, form=form or ".3g"))
+        cells = table[name].map(partial(as_text, form=form or "#.3g"))
         if f"{name}_se" in table:
             errors = table[f"{name}_se"].map(partial(as_text, form=form or ".2g"))
             cells += errors.where(errors == "", " ± " + errors)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.calibration.sbc import SBC
@@ -91,6 +92,8 @@ def _plot_seeds(rows: pd.DataFrame, score: str, ax: Axes) -> Axes:
         ax.vlines(rows["truth"], places - 0.4, places + 0.4, style.TRUTH, linewidth=1)
     if score == "coverage_90":
         ax.axvline(0.9, color=style.TRUTH, linewidth=1)
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_xlabel("true values in the interval" if score == "coverage_90" else "the data's units")
     ax.set_yticks(range(len(settings)), map(style.plain, settings))
     ax.set_ylim(len(settings) - 0.5, -0.5)
     style.legend(ax)

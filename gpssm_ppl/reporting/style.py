@@ -6,6 +6,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from gpssm_ppl.calibration.methods import BASELINES
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Baselines are grey.
 COLOURS = {
     "variational": "#0072B2",
@@ -39,6 +41,8 @@ def line_styles(backends: Mapping[str, str]) -> dict[str, dict[str, Any]]:
         # The label that is the backend's own name keeps the solid line.
         for label, (dashes, fill) in zip(sorted(labels, key=name.__ne__), cycle(VARIANTS)):
             look = {"color": shade, "marker": marker, "linestyle": dashes, "markersize": 4}
+            if name in BASELINES:  # thinner, and behind the backends
+                look |= {"linewidth": 1, "zorder": 1.9}
             styles[label] = look | {"fillstyle": fill, "label": plain(label)}
     return styles
 

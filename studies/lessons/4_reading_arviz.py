@@ -89,8 +89,8 @@ for label, fit in {"hasty": hasty, "patient": patient}.items():
 
 # %% [markdown]
 # **What it misses:** chains that agree on the wrong thing. Deal the variational draws of the states
-# into four "chains". They are independent, so R-hat is perfect. But the posterior is too narrow, above
-# all for $f$: `sd_ratio` is its spread over that of the exact one.
+# into four "chains". They are independent, so R-hat passes. But the posterior is too narrow,
+# above all for $f$: `sd_ratio` is its spread over that of the exact one.
 
 # %%
 variational = result.fits["variational"]
