@@ -17,6 +17,7 @@ def arguments(
     *,
     needs_data: bool = False,
     methods: Sequence[str] = (),
+    quick_methods: Sequence[str] = (),
 ) -> argparse.Namespace:
     """Parse the command line. A study with `parts` runs those named, or all of them."""
     parser = argparse.ArgumentParser(description=description)
@@ -31,7 +32,8 @@ def arguments(
         parser.add_argument("--seeds", type=int, help="how many; five by default")
     given = parser.parse_args()
     if methods:
-        given.methods = given.methods or list(methods[: 1 if given.quick else None])
+        usual = (quick_methods or methods[:1]) if given.quick else methods
+        given.methods = given.methods or list(usual)
         given.seeds = given.seeds or (1 if given.quick else 5)
     if needs_data and not given.quick and given.data_dir is None:
         parser.error("this study needs --data-dir")
@@ -48,6 +50,15 @@ def run(function: Any, cells: Any, given: argparse.Namespace) -> pd.DataFrame:
     if len(failed := table[table["error"].fillna("") != ""]):
         raise SystemExit(f"Some cells failed:\n{failed.to_string()}")
     return table
+
+
+def over_seeds(table: pd.DataFrame, rows: Any, ranged: str | None = None) -> pd.DataFrame:
+    """Medians over seeds, the share of fits that converged, and the range of one score."""
+    groups = table.drop(columns="seed").astype({"converged": float}).groupby(rows, sort=False)
+    summary = groups.median(numeric_only=True).assign(converged=groups["converged"].mean())
+    if ranged:
+        summary = summary.join(groups[ranged].agg(["min", "max"]).add_prefix(f"{ranged}_"))
+    return summary
 
 
 def publish(table: pd.DataFrame, name: str, given: argparse.Namespace) -> None:
