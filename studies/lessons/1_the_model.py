@@ -18,6 +18,7 @@
 
 # %%
 import shutil
+from importlib.util import find_spec
 
 import jax
 import matplotlib.pyplot as plt
@@ -46,13 +47,13 @@ for name, site in trace.items():
     print(f"{name:<18} {site['type']:<14} {site['value'].shape}")
 
 # %% [markdown]
-# Here is its graph, with $f$ integrated out. Without Graphviz's `dot` program you get each site's
-# parents instead.
+# Here is its graph, with $f$ integrated out. Without Graphviz you get each site's parents instead.
 
 # %%
 call = {"length": 60, "integrate_f": True}
 parents = get_model_relations(model, model_kwargs=call)["sample_sample"]
-numpyro.render_model(model, model_kwargs=call) if shutil.which("dot") else parents
+can_draw = shutil.which("dot") and find_spec("graphviz")
+numpyro.render_model(model, model_kwargs=call) if can_draw else parents
 
 # %% [markdown]
 # ## Draws from the prior
