@@ -77,11 +77,11 @@ def test_times_come_back_and_continue_alike(rows, path):
     for kind, series, loaded in zip(TIMES, data, reloaded(known_fit(data), path).data, strict=True):
         np.testing.assert_equal((loaded.y, loaded.u), (series.y, series.u))
         assert loaded.index.name == series.index.name
-        found, expected = (one.index.append(one.future_index(100)) for one in (loaded, series))
-        assert (found.dtype.kind, list(map(str, found))) == (
-            expected.dtype.kind,
-            list(map(str, expected)),
-        ), kind
+        found, expected = (
+            [one.index.dtype.kind, *map(str, [*one.index, *one.future_index(100)])]
+            for one in (loaded, series)
+        )
+        assert found == expected, kind
 
 
 def test_names_of_sequences_and_columns_come_back(path):

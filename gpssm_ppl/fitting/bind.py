@@ -9,29 +9,30 @@ from gpssm_ppl.data.limits import check_memory
 from gpssm_ppl.data.series import Data, Series, as_sequences, check_trainable
 from gpssm_ppl.fitting.arguments import points
 from gpssm_ppl.fitting.constants import in_units_of, reads_states, scaled, settled
+from gpssm_ppl.fitting.shooting import shot_states
 from gpssm_ppl.fitting.subspace import most_lags, principal_components, subspace_states
 from gpssm_ppl.fitting.trials import best_start
+from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import delay_states, filled_outputs, start_path
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.runtime import in_float64
 
-SUBSPACE_LAGS = (5, 10, 20)
-DELAY_SPACINGS = (1, 3)
+SUBSPACE_LAGS = (10, 5)
 TRIAL_ROWS = 1024  # starts are tried on a stretch of a longer series
 
 
 def candidate_states(model: GPSSM, batch: Batch) -> list[np.ndarray]:
-    """Standardised paths to try: delay embeddings and subspace estimates."""
+    """Standardised paths to try: a delay embedding, and subspace estimates."""
     size, outputs = model.state_dim, batch.y.shape[1]
     if size < outputs:
         return [principal_components(filled_outputs(batch), size)]
     if size == outputs:
         return [filled_outputs(batch)]
     possible = {min(lags, most_lags(batch)) for lags in SUBSPACE_LAGS}
-    return [delay_states(batch, size, spacing) for spacing in DELAY_SPACINGS] + [
+    return [delay_states(batch, size)] + [
         subspace_states(batch, size, lags, reads_states(model))
-        for lags in sorted(possible)
+        for lags in sorted(possible, reverse=True)
         if lags * outputs >= size
     ]
 
@@ -79,8 +80,11 @@ def _searched(model: GPSSM, batch: Batch) -> GPSSM:
     stretch = _busiest_stretch(batch)
     rows = batch.rows(stretch)
     rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))
+    linear = [states[stretch] for states in candidates]
+    report("training starts on long forecasts")
+    shot = [shot_states(rows, states) for states in linear]
     # Trials need closed-form expectations, so a Matérn kernel borrows the smooth one's start.
-    best = best_start(model.replace(kernel="se"), rows, [states[stretch] for states in candidates])
+    best = best_start(model.replace(kernel="se"), rows, shot + linear)
     return best.replace(kernel=model.kernel)
 
 

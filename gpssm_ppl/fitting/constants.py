@@ -63,6 +63,16 @@ def stabilised(mean: Affine, center: np.ndarray) -> Affine:
     return Affine(np.hstack([stable, mean.matrix[:, size:]]), offset)
 
 
+def _step_points(batch: Batch, states: np.ndarray) -> np.ndarray:
+    return np.hstack([np.roll(states, 1, 0), batch.drive])[~batch.first]
+
+
+def linear_mean(batch: Batch, states: np.ndarray) -> Affine:
+    """The stable linear model of a path's steps."""
+    estimate = Affine(*regress(_step_points(batch, states), states[~batch.first]))
+    return stabilised(estimate, states.mean(0))
+
+
 def spread_points(points: np.ndarray, count: int) -> np.ndarray:
     """Points that cover the others: each next one is the farthest from those already chosen."""
     spread = points.std(0) + 1e-12
@@ -80,7 +90,7 @@ def spread_points(points: np.ndarray, count: int) -> np.ndarray:
 def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
     """A scaled model with its other constants taken from standardised `states`, and its start."""
     binding, count = model.binding, model.num_inducing
-    points = np.hstack([np.roll(states, 1, 0), batch.drive])[~batch.first]
+    points = _step_points(batch, states)
     inducing = {"v": np.tile(spread_points(points, count), (model.state_dim, 1, 1))}
     if model.emission == "gp":
         inducing["emission_v"] = np.tile(spread_points(states, count), (batch.y.shape[1], 1, 1))
@@ -89,8 +99,7 @@ def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
         initial=Gaussian(states.mean(0), np.diag(4 * spread)), inducing=inducing
     )
     if model.mean == "linear":
-        estimate = Affine(*regress(points, states[~batch.first]))
-        binding = binding._replace(mean=stabilised(estimate, states.mean(0)))
+        binding = binding._replace(mean=linear_mean(batch, states))
     if model.emission == "linear" or not reads_states(model):
         binding = binding._replace(readout=Affine(*regress(states, filled_outputs(batch))))
     model = model.replace(binding=binding)

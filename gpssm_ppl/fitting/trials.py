@@ -3,8 +3,6 @@
 The bound rewards one-step prediction, and among starts the highest bound often forecasts worst.
 """
 
-from operator import itemgetter
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,9 +19,7 @@ from gpssm_ppl.models.runtime import compiled
 
 HORIZON = 30
 ORIGINS = 64
-HELD_ROUND, FIRST_ROUND, FINAL_ROUND = 40, 70, 500  # iterations
-FINALISTS = 3
-HELD_NOISES = 0.04, 0.15  # process and observation, as shares of the spread
+TRIAL_ITERATIONS, WINNER_ITERATIONS = 60, 300
 
 
 @compiled
@@ -51,16 +47,12 @@ def typical_error(squares: np.ndarray) -> float:
     return float(np.exp(np.log(squares + 1e-300).mean() / 2))
 
 
-def refined(
-    model: GPSSM, batch: Batch, iterations: int, held: tuple[str, ...] = ()
-) -> tuple[float, GPSSM]:
+def refined(model: GPSSM, batch: Batch, iterations: int) -> tuple[float, GPSSM]:
     """The forecast error after some variational steps, and the model that starts from there."""
     assert model.start
     padded = batch.padded()
     try:
-        best = variational.optimise(
-            model, padded, iterations, variational.TOLERANCE * batch.length, held
-        )
+        best = variational.optimise(model, padded, iterations, variational.TOLERANCE * batch.length)
     except FloatingPointError:
         return np.inf, model
     found = best.extra
@@ -73,26 +65,16 @@ def refined(
     return (error if np.isfinite(error) else np.inf), model
 
 
-def _annealed(model: GPSSM, batch: Batch) -> GPSSM:
-    """Fitted for a while with the process noise held small, so that f must explain the data."""
-    assert model.start
-    scaling = model.binding.scaling
-    noises = {
-        "process_noise": HELD_NOISES[0] * scaling.x.scale * model.start.states.std(0).clip(1e-3),
-        "observation_noise": HELD_NOISES[1] * scaling.y.scale * batch.y.std(0).clip(1e-3),
-    }
-    start = model.start._replace(sites=model.start.sites | noises)
-    return refined(model.replace(start=start), batch, HELD_ROUND, tuple(noises))[1]
-
-
 def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSSM:
-    """The model settled on the best of several paths, by a contest in two rounds."""
-    entrants = []
+    """The model settled on the best of several paths, which come in order of preference."""
+    # Errors on the training rows flatter a fit by about 2 × parameters / rows.
+    margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
+    lowest, best = np.inf, None
     for number, states in enumerate(candidates):
         with listening_as(f"trying start {number + 1} of {len(candidates)}"):
-            plain = settled(model, batch, states)
-            entrants += [refined(m, batch, FIRST_ROUND) for m in (plain, _annealed(plain, batch))]
-    finalists = sorted(entrants, key=itemgetter(0))[:FINALISTS]
-    with listening_as("refining the best starts"):
-        results = [refined(model, batch, FINAL_ROUND) for _, model in finalists]
-    return min(results, key=itemgetter(0))[1]
+            error, entrant = refined(settled(model, batch, states), batch, TRIAL_ITERATIONS)
+        if best is None or margin * error < lowest:
+            lowest, best = error, entrant
+    assert best
+    with listening_as("refining the best start"):
+        return refined(best, batch, WINNER_ITERATIONS)[1]

@@ -7,12 +7,13 @@ factorisation q(x) q(v), the best q(x) for a given q(v) = N(μ, Σ) is (Cundy's 
 
 Each iteration, with η the natural parameters of q(v) and η̂ their optimum for the current paths:
 
-1. η ← (1 - ρ) η + ρ η̂, which is a natural-gradient step of size ρ;
-2. one sweep of conditional SMC with ancestor sampling on q*(x), for each of several chains;
+1. a sweep of conditional SMC with ancestor sampling on q*(x), for each of several chains;
+2. η ← (1 - ρ) η + ρ η̂, which is a natural-gradient step of size ρ;
 3. an Adam step on the hyperparameters and Z, up the bound as estimated from the paths.
 
 While step 3 changes the basis in which η is written, ρ = 1. Then the hyperparameters are held and
-ρ = 1/k averages out the sampling noise. A long series is visited in windows of one stored path.
+ρ = 3/(k + 3) averages out the sampling noise, and forgets its start sooner than 1/k would. A long
+series is visited in windows of one stored path.
 
 It gives up the dependence between x and f, and all uncertainty about the hyperparameters.
 """
@@ -30,16 +31,17 @@ from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference import csmc
 from gpssm_ppl.inference.posterior import Posterior, draw_paths, state_draws
 from gpssm_ppl.inference.progress import report
-from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.inference.starting import starting_point, system_along
 from gpssm_ppl.inference.step_sizes import hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
 from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.sparse_gp import Evidence
-from gpssm_ppl.models.state_space import collapse, path_evidence
+from gpssm_ppl.models.state_space import StateSpace, collapse, path_evidence
 
 ROUND = 40  # iterations between tests of convergence
+WINDOW_SWEEPS = 3  # a window was last visited under other parameters, so one sweep is too few
 ADAM = optax.scale_by_adam(b1=0.7, b2=0.95)
 
 
@@ -48,6 +50,7 @@ class State(NamedTuple):
     inducing: dict[str, Any]
     adam: Any
     natural: dict[str, Evidence]  # η of each q(v), less the prior's
+    system: StateSpace  # with that q(v), as it was before the last Adam step
 
 
 class Outcome(NamedTuple):
@@ -73,12 +76,24 @@ def iterate(
 ) -> tuple[State, Array, Outcome]:
     """One iteration on a stack of chains or windows, each of whose rows counts by `weight`."""
 
+    def sweep(batch: Batch, path: Array, random: csmc.Randomness) -> Array:
+        if not windowed:
+            return csmc.sweep(state.system, batch, path, random, exact=False)
+        # Its first and last states tie a window to the rest of the path.
+        inner = batch.rows(slice(1, None))
+        return path.at[1:].set(
+            csmc.sweep(state.system, inner, path[1:], random, exact=False, before=path[0])
+        )
+
+    paths = jax.lax.scan(lambda old, r: (jax.vmap(sweep)(rows, old, r), None), paths, random)[0]
+
     def objective(free: dict, inducing: dict) -> tuple[Array, tuple]:
         values, log_prior = model.constrain(free)
         system = model.with_inducing(inducing).state_space(values)
         each = jax.vmap(partial(path_evidence, system, exact=False, weight=weight))(rows, paths)
         evidence, rest = jax.tree.map(lambda leaf: leaf.sum(0), each)
-        return collapse(evidence)[0] + rest + log_prior, (values, system, evidence)
+        marginal = _jackknifed(each[0]) if windowed else collapse(evidence)[0]
+        return marginal + rest + log_prior, (values, system, evidence)
 
     climb = jax.value_and_grad(objective, (0, 1), has_aux=True)
     (value, (values, system, optimum)), gradient = climb(state.free, state.inducing)
@@ -86,20 +101,22 @@ def iterate(
     _, means, factors = collapse(natural)
     system = system.given(means, jax.tree.map(gram, factors))
 
-    def sweep(batch: Batch, path: Array, random: csmc.Randomness) -> Array:
-        if not windowed:
-            return csmc.sweep(system, batch, path, random, exact=False)
-        # Its first and last states tie a window to the rest of the path.
-        inner = batch.rows(slice(1, None))
-        return path.at[1:].set(
-            csmc.sweep(system, inner, path[1:], random, exact=False, before=path[0])
-        )
-
     direction, adam = ADAM.update(gradient, state.adam)
     before = state.free, state.inducing
     free, inducing = jax.tree.map(lambda x, r, d: x + r * d, before, rates, direction)
     outcome = Outcome(value, gradient[0], values | means, factors)
-    return State(free, inducing, adam, natural), jax.vmap(sweep)(rows, paths, random), outcome
+    return State(free, inducing, adam, natural, system), paths, outcome
+
+
+def _jackknifed(windows: dict[str, Evidence]) -> Array:
+    """The log marginal over v, less its optimism: a mini-batch's own q(v) fits it too well.
+
+    That bias falls as one over the rows, so leaving out each window in turn measures it.
+    """
+    count = len(windows["v"].constant)
+    others = jax.tree.map(lambda leaf: (leaf.sum(0) - leaf) * count / (count - 1), windows)
+    whole = collapse(jax.tree.map(lambda leaf: leaf.sum(0), windows))[0]
+    return count * whole - (count - 1) * jax.vmap(collapse)(others)[0].mean()
 
 
 def _windows(
@@ -135,7 +152,8 @@ def run(
     batch, rng = model.prepare(data)[1].padded(), host_rng(key)
     free, start = starting_point(model, batch)
     length = batch.length
-    windowed = length > 2 * chains * window
+    windowed = length > 2 * max(chains, 2) * window
+    chains = max(chains, 2) if windowed else chains  # the jackknife needs two windows
     paths = draw_paths(start, batch, rng, 1 if windowed else chains, padded=True)
     windows = _windows(length, window, chains, rng)
     if windowed:
@@ -151,7 +169,8 @@ def run(
         )
         for site, z in inducing.items()
     }
-    state = State(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior)
+    system = system_along(model, free, batch, start.mean)
+    state = State(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior, system)
     steps = hyperparameter_steps(model, batch, jax.device_get(model.values(free)))
     trace: list[float] = []
 
@@ -162,8 +181,8 @@ def run(
         rates = {n: rate * scales[n] for n in free}, dict.fromkeys(inducing, rate / 4)
         where = (0, next(windows)) if windowed else (slice(None), slice(None))
         rows = batch.rows(where[1]) if windowed else everything
-        shape = (chains, window if windowed else len(batch.y), batch.y.shape[1])
-        random = csmc.randomness(rng, shape, model.state_dim, particles)
+        sweeps = (WINDOW_SWEEPS, chains, window) if windowed else (1, chains, len(batch.y))
+        random = csmc.randomness(rng, (*sweeps, batch.y.shape[1]), model.state_dim, particles)
         state, paths[where], outcome = iterate(
             model, state, rows, paths[where], weight, rates, rho, random, windowed
         )
@@ -187,7 +206,7 @@ def run(
     )
     for draw in range(len(kept)):
         for part in range(passes):
-            outcome = advance(0.0, 1 / (1 + draw * passes + part))
+            outcome = advance(0.0, 3 / (3 + draw * passes + part))
         kept[draw] = paths
     kept = kept[:, :, :length]
     renewed = (kept[1:] != kept[:-1]).any(-1).mean()

@@ -221,6 +221,9 @@ def _em(
     return best, trace, bool(converged)
 
 
+_chain_from_moments = jax.jit(Chain.from_moments)
+
+
 def run(
     model: GPSSM,
     data: Data,
@@ -263,7 +266,7 @@ def run(
     return Posterior.from_point(
         model.with_inducing(best.position.inputs),
         best.sites,
-        draw_paths(jax.jit(Chain.from_moments)(best.q), batch, host_rng(key)),
+        draw_paths(_chain_from_moments(best.q), batch, host_rng(key)),
         redraw_f=True,
         converged=converged,
         iterations=len(trace) - 1,

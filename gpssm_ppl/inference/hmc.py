@@ -69,7 +69,7 @@ class Tuning(NamedTuple):
         shrunk = 0.7 * self.curvature + 0.3 * jnp.diag(jnp.diag(self.curvature))
         return jnp.linalg.inv(jnp.linalg.cholesky(shrunk)).T
 
-    def adapted(self, acceptance: Array, gradient: Array, rate: Array) -> "Tuning":
+    def adapted(self, acceptance: Array, gradient: Array, rate: float) -> "Tuning":
         """After one more transition. A rate of zero changes nothing."""
         # The huge gradients of early warm-up must not be remembered for long.
         limit = 3 * jnp.sqrt(jnp.diag(self.curvature))

@@ -29,11 +29,11 @@ def delayed(values: np.ndarray, batch: Batch, lag: int) -> np.ndarray:
     return values[np.maximum(times - lag, np.maximum.accumulate(times * batch.first))]
 
 
-def delay_states(batch: Batch, state_dim: int, spacing: int = 1) -> np.ndarray:
-    """The outputs, then their first, second, … differences over `spacing` steps, at like scale."""
+def delay_states(batch: Batch, state_dim: int) -> np.ndarray:
+    """The outputs, then their first, second, … differences, at like scale."""
     blocks = [filled_outputs(batch)]
     while len(blocks) * batch.y.shape[1] < state_dim:
-        change = blocks[-1] - delayed(blocks[-1], batch, spacing)
+        change = blocks[-1] - delayed(blocks[-1], batch, 1)
         blocks.append(change / (change.std(0) + 1e-12) * blocks[0].std(0))
     return np.hstack(blocks)[:, :state_dim]
 
@@ -75,6 +75,7 @@ def in_own_units(model: GPSSM, standardised: dict[str, Any]) -> dict[str, np.nda
     return {name: units[name].restore(standardised[name]) for name in units}
 
 
+@jax.jit
 def system_along(model: GPSSM, free: dict[str, Array], batch: Batch, path: Array) -> StateSpace:
     """The system whose GPs are regressed on one path."""
     system = model.state_space(model.values(free))

@@ -92,14 +92,14 @@ objective_and_gradient = compiled(jax.value_and_grad(objective, has_aux=True))
 
 
 def optimise(
-    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, held: tuple[str, ...] = ()
+    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, move_inducing: bool = True
 ) -> Maximum:
-    """Climb from the model's start, on a padded batch. `held` names sites, or "inducing"."""
+    """Climb from the model's start, on a padded batch."""
     free, chain = starting_point(model, batch)
     start = Position(to_unconstrained(chain), free, model.binding.inducing)
     on_device = jax.device_put((model, batch))
     steps: dict[str, Any] = {}
-    inducing_step = ("inducing" not in held) * INDUCING_STEP
+    inducing_step = move_inducing * INDUCING_STEP
 
     def evaluate(position: Position) -> Any:
         result = objective_and_gradient(position, *on_device)
@@ -109,10 +109,7 @@ def optimise(
     def precondition(position: Position, gradient: Position) -> Position:
         return Position(
             natural_gradient(on_device[1], position.chain, gradient.chain),
-            {
-                name: (name not in held) * steps[name] * slope
-                for name, slope in gradient.free.items()
-            },
+            {name: steps[name] * slope for name, slope in gradient.free.items()},
             {name: inducing_step * z for name, z in gradient.inducing.items()},
         )
 
@@ -140,8 +137,7 @@ def run(
     It has converged when 20 iterations gain less than `tolerance` nats for each time step.
     """
     batch = model.prepare(data)[1].padded()
-    held = () if move_inducing else ("inducing",)
-    best = optimise(model, batch, max_iterations, tolerance * batch.length, held)
+    best = optimise(model, batch, max_iterations, tolerance * batch.length, move_inducing)
     return Posterior.from_point(
         model.with_inducing(best.position.inducing),
         best.extra["sites"],

@@ -115,7 +115,10 @@ def test_a_failure_loses_nothing_else(monkeypatch):
     assert "division by zero" in found._repr_html_()
 
 
-def test_ctrl_c_keeps_what_had_finished_and_stops_the_rest(monkeypatch):
+def test_ctrl_c_keeps_what_had_finished_and_stops_the_rest(monkeypatch, request):
+    # A shell's background jobs begin with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     stopped = Event()
 
     def endless(model, data, key):
