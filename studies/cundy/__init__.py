@@ -1,0 +1,1 @@
+"""The experiments of Cundy (2017), chapter 5."""

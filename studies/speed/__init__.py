@@ -1,0 +1,1 @@
+"""The benchmark: what users call, and the library against the obvious alternatives."""
