@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gpssm_ppl.models.linalg import inverse_factor
+
 
 class Randomness(NamedTuple):
     normals: Any  # the momentum, and any that the caller needs
@@ -64,10 +66,17 @@ class Tuning(NamedTuple):
     log_step: Any
     curvature: Any
 
+    def _mass(self) -> Array:
+        """The curvature with its correlations shrunk, as few gradients estimate them."""
+        return 0.7 * self.curvature + 0.3 * jnp.diag(jnp.diag(self.curvature))
+
     def whitener(self) -> Array:
-        """W with Wᵀ curvature W ≈ I. Correlations are shrunk, as few gradients estimate them."""
-        shrunk = 0.7 * self.curvature + 0.3 * jnp.diag(jnp.diag(self.curvature))
-        return jnp.linalg.inv(jnp.linalg.cholesky(shrunk)).T
+        """W with Wᵀ mass W = I."""
+        return inverse_factor(self._mass())[0].T
+
+    def unwhitened(self, gradient: Array) -> Array:
+        """A gradient in whitened coordinates, times W⁻ᵀ = mass W."""
+        return self._mass() @ self.whitener() @ gradient
 
     def adapted(self, acceptance: Array, gradient: Array, rate: float) -> "Tuning":
         """After one more transition. A rate of zero changes nothing."""

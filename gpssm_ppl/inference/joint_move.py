@@ -20,13 +20,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import solve_triangular
 
 from gpssm_ppl.inference import hmc
 from gpssm_ppl.inference.chain import Linearised, linearise, run_forward
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import diagonal, matmul, matvec, transpose
+from gpssm_ppl.models.linalg import diagonal, inverse_factor, matmul, matvec, transpose
 from gpssm_ppl.models.state_space import StateSpace, log_joint, path_evidence, step_inputs
 
 NOISES = ("process_noise", "observation_noise")
@@ -97,8 +96,7 @@ def move(
     typical = system_at(typical_noises, regressed)[0]
     tangent = tangent_at(typical, auxiliary)
     anchor = tangent.posterior().mean
-    v_factor = jnp.linalg.cholesky(_inducing_curvature(typical, batch, anchor, tangent))
-    v_whitener = solve_triangular(v_factor, jnp.eye(len(v_factor)), lower=True).T
+    v_whitener = inverse_factor(_inducing_curvature(typical, batch, anchor, tangent))[0].T
     whitener = tuning.whitener()
 
     def log_density(position: Array) -> tuple[Array, Draw]:
@@ -121,4 +119,4 @@ def move(
     # Where rounding has broken the coordinates themselves, stay put.
     sound = jnp.isfinite(result.extra.path).all()
     moved = jax.tree.map(lambda new, old: jnp.where(sound, new, old), result.extra, draw)
-    return moved, result.acceptance, jnp.linalg.solve(whitener.T, result.gradient[cuts[1] :])
+    return moved, result.acceptance, tuning.unwhitened(result.gradient[cuts[1] :])

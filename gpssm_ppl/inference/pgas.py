@@ -72,11 +72,7 @@ def draw_parameters(
     v = jax.tree.map(
         lambda m, f, e: m + jnp.einsum("oij,oj->oi", f, e), means, factors, as_v(noise)
     )
-    return (
-        Draw(draw.path, v, free),
-        result.acceptance,
-        jnp.linalg.solve(whitener.T, result.gradient),
-    )
+    return Draw(draw.path, v, free), result.acceptance, tuning.unwhitened(result.gradient)
 
 
 def randomness(rng: np.random.Generator, batch: Batch, draws: Draw, particles: int) -> Randomness:

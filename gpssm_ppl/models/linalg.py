@@ -2,6 +2,7 @@
 
 A state has a handful of entries. At that size a LAPACK call costs more than the arithmetic, and
 it keeps XLA from compiling a scan into one loop, so these functions unroll over the last axes.
+Only `inverse_factor` is for larger matrices.
 """
 
 from functools import reduce
@@ -9,6 +10,8 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import solve_triangular
 
 
 def transpose(matrix: Array) -> Array:
@@ -86,3 +89,28 @@ def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, t
     inverse, log_det = invert(*primals)
     (change,) = tangents
     return (inverse, log_det), (-sandwich(inverse, change), (inverse * change).sum((-1, -2)))
+
+
+@jax.custom_jvp
+@jax.jit
+def inverse_factor(matrix: Array) -> tuple[Array, Array]:
+    """L⁻¹ and log det L, where matrix = L Lᵀ."""
+
+    def one(matrix: Array) -> tuple[Array, Array]:
+        factor = jnp.linalg.cholesky(matrix)
+        inverse = solve_triangular(factor, jnp.eye(len(matrix)), lower=True)
+        return inverse, jnp.log(jnp.diag(factor)).sum()
+
+    # On a stack, jaxlib's LAPACK calls wait inside the pool of threads that is to do their work.
+    # Two at once can then hang for ever, so on the CPU the matrices go one at a time.
+    each = sequential_vmap(one) if jax.default_backend() == "cpu" else one
+    return jnp.vectorize(each, signature="(n,n)->(n,n),()")(matrix)
+
+
+@inverse_factor.defjvp
+def _inverse_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    inverse, log_det = inverse_factor(*primals)
+    identity = jnp.eye(inverse.shape[-1])
+    whitened = inverse @ symmetrise(*tangents) @ transpose(inverse)
+    relative = jnp.tril(whitened) * (1 - identity / 2)  # L⁻¹ dL
+    return (inverse, log_det), (-relative @ inverse, (relative * identity).sum((-1, -2)))

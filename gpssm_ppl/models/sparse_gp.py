@@ -16,20 +16,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from gpssm_ppl.models.kernels import correlation
-from gpssm_ppl.models.linalg import diagonal_matrix, transpose
+from gpssm_ppl.models.linalg import diagonal_matrix, inverse_factor, transpose
 
 JITTER = 1e-6  # relative to the kernel's variance
-
-
-def inverse_factor(matrix: Array) -> tuple[Array, Array]:
-    """L⁻¹ and log det L, where matrix = L Lᵀ."""
-    factor = jnp.linalg.cholesky(matrix)
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
-    log_det = jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
-    return solve_triangular(factor, identity, lower=True), log_det
 
 
 @jax.tree_util.register_dataclass
