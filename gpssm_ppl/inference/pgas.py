@@ -164,8 +164,8 @@ def _dispersed(
 
 def default_budget(model: GPSSM, batch: Batch) -> int:
     """Draws for each chain: fewer as iterations cost more, so that a default run stays short."""
-    work = len(batch.y) * model.state_dim**1.5 * model.num_inducing
-    return int(np.clip(2e7 / work, 200, 2000))
+    work = len(batch.y) * model.state_dim**2.5 * model.num_inducing
+    return int(np.clip(3e7 / work, 200, 2000))
 
 
 def run(

@@ -22,7 +22,7 @@ from jax import Array
 from gpssm_ppl.models.linalg import diagonal_matrix, invert, matmul, matvec, sandwich, transpose
 from gpssm_ppl.models.sparse_gp import Evidence, SparseGP
 
-CHUNK_ENTRIES = 2_000_000  # of Ψ2's (output, time, pair) terms in memory at once
+CHUNK_ENTRIES = 1_000_000  # of Ψ2's (output, time, pair) terms; under four chunks are taken whole
 
 
 class Regression(NamedTuple):
@@ -54,7 +54,8 @@ def _overlap(
     products = [points[..., i, None] * points[..., i:size] for i in range(size)]
     coefficients = jnp.concatenate([*rows, c * pull, per_time, jnp.ones_like(per_time)], -1)
     monomials = jnp.concatenate([*products, points, jnp.ones_like(per_point), per_point], -1)
-    return jnp.exp(coefficients @ transpose(monomials)), precision
+    # The floor changes nothing that counts, and leads XLA to vectorise the exponential.
+    return jnp.exp(jnp.maximum(coefficients @ transpose(monomials), -700.0)), precision
 
 
 def _singles(gp: SparseGP, mean: Array, cov: Array) -> tuple[Array, Array]:
@@ -85,7 +86,7 @@ def _in_chunks(function: Callable[[Regression], Any], gp: SparseGP, data: Regres
     """Map over stretches of time. Gradients recompute each one, so that memory stays small."""
     time, (outputs, inducing, _) = len(data.weight), gp.inducing.shape
     fitting = max(CHUNK_ENTRIES // (outputs * inducing * (inducing + 1) // 2), 1)
-    if time <= fitting:
+    if time < 4 * fitting:
         return jax.tree.map(lambda leaf: leaf[None], function(data))
     length = max(n for n in range(1, fitting + 1) if time % n == 0)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(time // length, length, *leaf.shape[1:]), data)
