@@ -174,7 +174,7 @@ def run(
     key: Array,
     *,
     chains: int = 4,
-    particles: int = 12,
+    particles: int = 24,
     warmup: int = 150,
     max_draws: int | None = None,
     min_ess: float = 200.0,
