@@ -11,6 +11,7 @@ import pytest
 
 from gpssm_ppl.models import expectations
 from gpssm_ppl.models.expectations import Regression
+from gpssm_ppl.models.linalg import inverse_factor
 from gpssm_ppl.models.sparse_gp import JITTER, SparseGP
 
 STATES, OUTPUTS, INDUCING, TIME = 2, 3, 5, 6
@@ -75,6 +76,7 @@ NODES = [Nodes(time) for time in range(TIME)]
 def compiled(request, monkeypatch):
     if request.param == "chunked":  # room for four of the six times, which do not divide them
         monkeypatch.setattr(expectations, "CHUNK_ENTRIES", 4 * OUTPUTS * 15)
+        monkeypatch.setattr(expectations, "WHOLE_ENTRIES", 0)
 
     def run(function):
         traced = jax.jit(lambda z: function(sparse_gp(z), DATA)).trace(Z)
@@ -128,3 +130,21 @@ def test_far_from_every_inducing_input_the_moments_are_the_priors(distance, spre
     value, _, left_out = matched(DATA.input_mean + distance, spread * DATA.input_cov)
     np.testing.assert_allclose(value, 0, atol=1e-8)
     np.testing.assert_allclose(left_out, [np.diag(AMPLITUDE**2)] * TIME, atol=1e-8)
+
+
+def test_stacked_factors_and_their_gradient_agree_with_lapack():
+    root = np.random.default_rng(0).standard_normal((2, 3, 5, 7))
+
+    def plain(matrix):
+        factor = jax.numpy.linalg.cholesky(matrix)
+        return jax.numpy.linalg.inv(factor), jax.numpy.linalg.slogdet(factor)[1]
+
+    def both(function):
+        def total(root):
+            return sum(jax.numpy.sin(part).sum() for part in function(root @ root.mT))
+
+        return jax.jit(jax.value_and_grad(total))(root)
+
+    with jax.enable_x64(True):
+        for found, expected in zip(both(inverse_factor), both(plain), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)

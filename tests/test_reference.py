@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpyro.distributions import LogNormal, Normal
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import bound
@@ -17,7 +18,8 @@ from gpssm_ppl.models.linalg import gram
 from gpssm_ppl.models.runtime import _compiler_options
 from gpssm_ppl.models.state_space import Gaussian
 
-CASES = sorted((Path(__file__).parent / "reference").glob("case_*.json"))
+FOLDER = Path(__file__).parent / "reference"
+CASES = sorted(FOLDER.glob("case_*.json"))
 TOLERANCES = {"train": 1e-8, "gradient": 1e-6, "test": 1e-8, "prediction": 1e-8}
 
 
@@ -113,3 +115,18 @@ def test_values_match_the_authors_program(results, group):
     for name, value in expected[group].items():
         limit = TOLERANCES[group] * max(1, np.abs(value).max())
         np.testing.assert_allclose(found[group][name], value, 0, limit, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("noise", ["0.1", "0.5"])
+def test_a_fit_reaches_the_bound_of_the_authors_own_optimisation(noise):
+    case = json.loads((FOLDER / f"train_1d_obs_sd_{noise}.json").read_text())
+    flat = dict.fromkeys(["lengthscale", "process_noise", "observation_noise"], LogNormal(0, 100))
+    flat |= dict.fromkeys(["emission_matrix", "emission_offset"], Normal(0, 100))
+    settings = {"mean": "zero", "emission": "linear", "standardize": False}
+    model = gp.GPSSM(1, 20, priors=flat | {"signal_sd": 1.0}, **settings)
+    fit = gp.fit(model, gp.Series(np.array(case["y"])), "variational", tolerance=1e-6)
+    # Their bound has no prior for the first state, so it is given ours.
+    (q,), (centre, variance) = case["final"]["sequences"], fit.model.binding.initial
+    squares = (q["mean"][0][0] - centre.item()) ** 2 + q["cov"][0][0][0]
+    first_state = -(np.log(2 * np.pi * variance.item()) + squares / variance.item()) / 2
+    assert fit.diagnostics["bound"] >= case["final"]["bound"] + first_state

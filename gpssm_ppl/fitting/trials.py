@@ -1,7 +1,10 @@
 """Choosing among starts: short variational fits, scored by forecasts of the training data.
 
-The bound rewards one-step prediction, and among starts the highest bound often forecasts worst.
+The bound rewards one-step prediction, and among starts the highest bound often forecasts worst. It
+only screens them: on a chaotic system, a start that calls everything noise has good long forecasts.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,13 @@ from gpssm_ppl.models.runtime import compiled
 HORIZON = 30
 ORIGINS = 64
 TRIAL_ITERATIONS, WINNER_ITERATIONS = 60, 300
+SCREEN = 0.1  # nats an observed value, by which a start's bound may trail the highest
+
+
+class Trial(NamedTuple):
+    model: GPSSM  # which starts where the trial ended
+    bound: float
+    error: float
 
 
 @compiled
@@ -47,14 +57,14 @@ def typical_error(squares: np.ndarray) -> float:
     return float(np.exp(np.log(squares + 1e-300).mean() / 2))
 
 
-def refined(model: GPSSM, batch: Batch, iterations: int) -> tuple[float, GPSSM]:
-    """The forecast error after some variational steps, and the model that starts from there."""
+def refined(model: GPSSM, batch: Batch, iterations: int) -> Trial:
+    """The outcome of some variational steps from the model's start."""
     assert model.start
     padded = batch.padded()
     try:
         best = variational.optimise(model, padded, iterations, variational.TOLERANCE * batch.length)
     except FloatingPointError:
-        return np.inf, model
+        return Trial(model, -np.inf, np.inf)
     found = best.extra
     start = model.start._replace(states=found["chain"].mean[: batch.length], sites=found["sites"])
     model = model.with_inducing(best.position.inducing).replace(start=start)
@@ -62,19 +72,20 @@ def refined(model: GPSSM, batch: Batch, iterations: int) -> tuple[float, GPSSM]:
     origins = later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)]
     total, count = jax.device_get(_errors(model, found["sites"], found["factors"], padded, origins))
     error = typical_error(total[count > 0] / count[count > 0]) if count.any() else 0.0
-    return (error if np.isfinite(error) else np.inf), model
+    return Trial(model, float(found["bound"]), error if np.isfinite(error) else np.inf)
 
 
 def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSSM:
     """The model settled on the best of several paths, which come in order of preference."""
-    # Errors on the training rows flatter a fit by about 2 × parameters / rows.
-    margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
-    lowest, best = np.inf, None
+    trials = []
     for number, states in enumerate(candidates):
         with listening_as(f"trying start {number + 1} of {len(candidates)}"):
-            error, entrant = refined(settled(model, batch, states), batch, TRIAL_ITERATIONS)
-        if best is None or margin * error < lowest:
-            lowest, best = error, entrant
-    assert best
+            trials.append(refined(settled(model, batch, states), batch, TRIAL_ITERATIONS))
+    lowest = max(trial.bound for trial in trials) - SCREEN * batch.observed.sum()
+    best, *rivals = (trial for trial in trials if trial.bound >= lowest)
+    # Errors on the training rows flatter a fit by about 2 × parameters / rows.
+    margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
+    for rival in rivals:
+        best = rival if margin * rival.error < best.error else best
     with listening_as("refining the best start"):
-        return refined(best, batch, WINNER_ITERATIONS)[1]
+        return refined(best.model, batch, WINNER_ITERATIONS).model

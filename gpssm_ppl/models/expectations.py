@@ -22,7 +22,8 @@ from jax import Array
 from gpssm_ppl.models.linalg import diagonal_matrix, invert, matmul, matvec, sandwich, transpose
 from gpssm_ppl.models.sparse_gp import Evidence, SparseGP
 
-CHUNK_ENTRIES = 1_000_000  # of Ψ2's (output, time, pair) terms; under four chunks are taken whole
+WHOLE_ENTRIES = 4_000_000  # of Ψ2's (output, time, pair) terms, up to which all are kept at once
+CHUNK_ENTRIES = 1_000_000  # in each chunk of more
 
 
 class Regression(NamedTuple):
@@ -85,10 +86,10 @@ def _target_terms(gp: SparseGP, data: Regression) -> tuple[Array, Array, Array]:
 def _in_chunks(function: Callable[[Regression], Any], gp: SparseGP, data: Regression) -> Any:
     """Map over stretches of time. Gradients recompute each one, so that memory stays small."""
     time, (outputs, inducing, _) = len(data.weight), gp.inducing.shape
-    fitting = max(CHUNK_ENTRIES // (outputs * inducing * (inducing + 1) // 2), 1)
-    if time < 4 * fitting:
+    per_time = outputs * math.comb(inducing + 1, 2)
+    if time * per_time <= WHOLE_ENTRIES:
         return jax.tree.map(lambda leaf: leaf[None], function(data))
-    length = max(n for n in range(1, fitting + 1) if time % n == 0)
+    length = max(n for n in range(1, max(CHUNK_ENTRIES // per_time, 1) + 1) if time % n == 0)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(time // length, length, *leaf.shape[1:]), data)
     return jax.lax.map(jax.checkpoint(function), chunks)
 
