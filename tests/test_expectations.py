@@ -80,7 +80,7 @@ def compiled(request, monkeypatch):
 
     def run(function):
         traced = jax.jit(lambda z: function(sparse_gp(z), DATA)).trace(Z)
-        assert ("scan" in str(traced.jaxpr)) == (request.param == "chunked")
+        assert ("remat" in str(traced.jaxpr)) == (request.param == "chunked")
         return traced.lower().compile()(Z)
 
     return run

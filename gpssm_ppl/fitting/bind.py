@@ -19,6 +19,7 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.runtime import in_float64
 
 SUBSPACE_LAGS = (10, 5)
+SHORTER = 0.3
 TRIAL_ROWS = 1024  # starts are tried on a stretch of a longer series
 
 
@@ -82,10 +83,19 @@ def _searched(model: GPSSM, batch: Batch) -> GPSSM:
     rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))
     linear = [states[stretch] for states in candidates]
     report("training starts on long forecasts")
-    shot = [shot_states(rows, states) for states in linear]
+    paths = [shot_states(rows, states) for states in linear] + linear[:2]
     # Trials need closed-form expectations, so a Matérn kernel borrows the smooth one's start.
-    best = best_start(model.replace(kernel="se"), rows, shot + linear)
-    return best.replace(kernel=model.kernel)
+    smooth = model.replace(kernel="se")
+    entrants = [settled(smooth, rows, states) for states in paths]
+    entrants.append(_wiggly(settled(smooth, rows, linear[0])))
+    return best_start(entrants, rows).replace(kernel=model.kernel)
+
+
+def _wiggly(model: GPSSM) -> GPSSM:
+    """With short lengthscales. From long ones, an f that turns many times looks like noise."""
+    assert model.start
+    short = {"lengthscale": SHORTER * model.start.sites["lengthscale"]}
+    return model.replace(start=model.start._replace(sites=model.start.sites | short))
 
 
 def check_model(model: GPSSM, sequences: list[Series]) -> None:

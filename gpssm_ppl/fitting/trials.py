@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.fitting.constants import settled
 from gpssm_ppl.inference import variational
 from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
 from gpssm_ppl.inference.progress import listening_as
@@ -23,7 +22,7 @@ from gpssm_ppl.models.runtime import compiled
 HORIZON = 30
 ORIGINS = 64
 TRIAL_ITERATIONS, WINNER_ITERATIONS = 60, 300
-SCREEN = 0.1  # nats an observed value, by which a start's bound may trail the highest
+SCREEN = 0.3  # nats an observed value, by which a start's bound may trail the highest
 
 
 class Trial(NamedTuple):
@@ -75,12 +74,12 @@ def refined(model: GPSSM, batch: Batch, iterations: int) -> Trial:
     return Trial(model, float(found["bound"]), error if np.isfinite(error) else np.inf)
 
 
-def best_start(model: GPSSM, batch: Batch, candidates: list[np.ndarray]) -> GPSSM:
-    """The model settled on the best of several paths, which come in order of preference."""
+def best_start(entrants: list[GPSSM], batch: Batch) -> GPSSM:
+    """The best of one model's several starts, which come in order of preference, refined."""
     trials = []
-    for number, states in enumerate(candidates):
-        with listening_as(f"trying start {number + 1} of {len(candidates)}"):
-            trials.append(refined(settled(model, batch, states), batch, TRIAL_ITERATIONS))
+    for number, model in enumerate(entrants):
+        with listening_as(f"trying start {number + 1} of {len(entrants)}"):
+            trials.append(refined(model, batch, TRIAL_ITERATIONS))
     lowest = max(trial.bound for trial in trials) - SCREEN * batch.observed.sum()
     best, *rivals = (trial for trial in trials if trial.bound >= lowest)
     # Errors on the training rows flatter a fit by about 2 × parameters / rows.
