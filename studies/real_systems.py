@@ -26,7 +26,7 @@ ARX = {
 OFFICIAL = {
     "tanks": ("tanks_train", slice(None), "tanks_test", 50),
     "bouc_wen": ("boucwen_train", slice(8192, 16384), "boucwen_test_multisine", 0),
-    "silverbox": ("silverbox_train", slice(None), "silverbox_test_multisine", 50),
+    "silverbox": ("silverbox_train", slice(16384), "silverbox_test_multisine", 50),
 }
 METHODS = ("variational", "frigola", "gpil", "pgas", "linear", "gp-narx", "constant")
 DRAWS = 250  # a forecast; the default 1,000 changes only the Monte Carlo error

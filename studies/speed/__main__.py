@@ -12,9 +12,9 @@ FAST = ["variational", "frigola", "gpil"]
 # Rows, states, inducing inputs, sequences and backends.
 SIZES = [
     (100, 1, 20, 1, [*FAST, "pgas"]),
-    (500, 4, 20, 1, [*FAST, "pgas"]),
-    (500, 8, 20, 1, FAST),
-    (500, 2, 100, 1, FAST),
+    (250, 4, 20, 1, FAST),
+    (250, 8, 20, 1, FAST),
+    (250, 2, 100, 1, FAST),
     (4000, 2, 20, 200, FAST),
     (100_000, 4, 20, 1, FAST[:2]),
 ]

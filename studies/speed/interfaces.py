@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,14 +15,16 @@ import numpy as np
 import pandas as pd
 
 import gpssm_ppl as gp
-from studies.speed.clock import driven_chain, timed, warm_seconds
+from gpssm_ppl.inference.progress import listening
+from studies.speed.clock import driven_chain, timed
 
 GPSSM = str(Path(sys.executable).with_name("gpssm"))
 
 
 def _twice(call: Callable[[], Any]) -> tuple[dict[str, float], Any]:
-    (cold, _), (warm, result) = timed(lambda: [call()]), timed(lambda: [call()])
-    return {"cold": cold, "warm": warm}, result[0]
+    """A long call is not repeated, as compilation is a small part of it."""
+    cold, result = timed(call)
+    return {"cold": cold, "warm": timed(call)[0] if cold < 30 else np.nan}, result
 
 
 def python_calls(
@@ -62,15 +66,20 @@ def whole_jobs(rows: int, replicates: int, backends: list[str]) -> dict[str, Any
 
 
 def one_iteration(backend: str, rows: int, states: int) -> dict[str, float]:
-    """From the difference between two short fits, so that set-up does not count."""
+    """The median time between a fit's first dozen reports of progress."""
     data = driven_chain(rows, states, 0)
     leads = np.hstack([np.roll(data.y, -lead, 0) for lead in range(states)])
     fit = partial(gp.fit, gp.bind(gp.GPSSM(states), data, start=leads), data, backend)
-    extra = max(200_000 // rows, 10)
-    few, more = (partial(fit, max_iterations=n, tolerance=1e-30) for n in (2, 2 + extra))
-    seconds = warm_seconds(few, 1)
-    longer, result = timed(more)
-    return {"milliseconds": 1e3 * (longer - seconds) / extra, "iterations": result.iterations}
+    stamps: list[float] = []
+    with suppress(StopIteration), listening(lambda _: _stamp(stamps)):
+        fit(tolerance=1e-30)
+    return {"milliseconds": 1e3 * np.median(np.diff(stamps))}
+
+
+def _stamp(stamps: list[float]) -> None:
+    stamps.append(time.perf_counter())
+    if len(stamps) > 12:
+        raise StopIteration
 
 
 def _shell(command: list[str], folder: str, cache: str, cores: set[int] | None = None) -> float:

@@ -16,6 +16,7 @@ from gpssm_ppl.models.sparse_gp import SparseGP
 from studies.speed.clock import timed, warm_seconds
 
 LEARNING_RATES = (0.003, 0.01, 0.03)
+NUTS_OPTIONS = {"chains": 2, "warmup": 300, "draws": 300}  # under a third of its default work
 SVI_ROUND = 250  # steps between looks at the bound, which are not timed
 
 
@@ -98,8 +99,8 @@ def against_nuts(variance: float) -> dict:
     """Seconds for each effective draw of the slowest among the noises and f, warm-up included."""
     data = gp.simulate("kink", 600, observation_noise=variance**0.5).data
     model, found = gp.bind(gp.GPSSM(), data), {}
-    for side, backend in (("ours", "pgas"), ("theirs", "nuts")):
-        fit = gp.fit(model, data, backend)
+    for side, backend, options in (("ours", "pgas", {}), ("theirs", "nuts", NUTS_OPTIONS)):
+        fit = gp.fit(model, data, backend, **options)
         found[side] = fit.seconds / fit.diagnostics["ess_bulk"]
         found[f"{backend}_r_hat"] = fit.diagnostics["r_hat"]
     return found
