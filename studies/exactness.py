@@ -10,14 +10,15 @@ import gpssm_ppl as gp
 from studies import common
 
 METHODS = ("variational", "frigola", "gpil", "pgas")
-COUNTS = (5, 10, 20, 40, 80)
+COUNTS = {"kink": (5, 10, 20, 40, 80), "bouc_wen": (5, 10, 20, 40)}
 # Four-state pgas does not mix in a study's time, so the bound's posterior stands in for it.
 PROBLEMS = {"kink": (1, 300, "pgas"), "bouc_wen": (4, 380, "variational")}
 
 
 def with_inducing(system: str, count: int, seed: int, quick: bool) -> dict[str, float]:
     states, length, method = (1, 60, "variational") if quick else PROBLEMS[system]
-    run = gp.simulate(system, 2 * length, seed)
+    # At its usual rate, so few rows of Bouc-Wen are all but linear.
+    run = gp.simulate(system, 2 * length, seed, **({"sample_rate": 750} if states > 1 else {}))
     train, test = run.data[:length], run.data[length:]
     result = gp.compare(
         gp.GPSSM(states, count), train, test, [method], 10, seed, baselines=False, draws=250
@@ -49,12 +50,12 @@ def main() -> None:
         common.publish(result.table["p_value"].unstack(0), "sbc_p_values", given)
         result.save_report(given.out / "sbc", overwrite=True)
     if "inducing" in given.parts:
-        cells = {
-            "system": list(PROBLEMS)[: 1 if given.quick else None],
-            "count": [8] if given.quick else COUNTS,
-            "seed": range(given.seeds),
-            "quick": [given.quick],
-        }
+        cells = [
+            {"system": system, "count": count, "seed": seed, "quick": given.quick}
+            for system, counts in ({"kink": [8]} if given.quick else COUNTS).items()
+            for count in counts
+            for seed in range(given.seeds)
+        ]
         table = common.run(with_inducing, cells, given).drop(columns=["seed", "quick", "error"])
         common.publish(table.groupby(["system", "count"], sort=False).mean(), "inducing", given)
 

@@ -18,6 +18,7 @@ import gpssm_ppl as gp
 from gpssm_ppl.inference.progress import listening
 from studies.speed.clock import driven_chain, timed
 
+LONG = 50_000  # rows, above which a variational fit is cut short
 GPSSM = str(Path(sys.executable).with_name("gpssm"))
 
 
@@ -35,7 +36,8 @@ def python_calls(
     fresh, times, fits = driven_chain(min(rows, 500) + 30, states, sequences), {}, []
     times["bind"], model = _twice(lambda: gp.bind(gp.GPSSM(states, inducing), data))
     for name in backends:
-        times[f"fit {name}"], fit = _twice(partial(gp.fit, model, data, name))
+        options = {"max_iterations": 20} if name == "variational" and rows > LONG else {}
+        times[f"fit {name}"], fit = _twice(partial(gp.fit, model, data, name, **options))
         fits.append(fit)
     fit, history, inputs = fits[0], fresh[:-30], fresh.u[-30:]
     with TemporaryDirectory() as folder:
