@@ -49,9 +49,10 @@ def test_the_default_start_uses_a_hidden_state_and_beats_the_linear_model():
     assert fit.dependencies().xs("x0", level="next state").sum()["x1"] > 0.1
 
 
-def test_a_spare_state_does_not_turn_chaos_into_noise():
+@pytest.mark.parametrize("model", [gp.GPSSM(1, 20), MODEL], ids=["one state", "a spare state"])
+def test_chaos_is_not_mistaken_for_noise(model):
     data = gp.simulate("sinusoid", 290).data
-    fit = gp.fit(MODEL, data[:190], "variational")
+    fit = gp.fit(model, data[:190], "variational")
     means = [step.mean[0] for step in fit.rolling_forecasts(data, range(190, 290), 1, draws=100)]
     assert np.sqrt(np.mean((means - data.y[190:]) ** 2)) < 0.6 * data.y.std()
 

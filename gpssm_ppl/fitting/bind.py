@@ -11,7 +11,7 @@ from gpssm_ppl.fitting.arguments import points
 from gpssm_ppl.fitting.constants import in_units_of, reads_states, scaled, settled
 from gpssm_ppl.fitting.shooting import shot_states
 from gpssm_ppl.fitting.subspace import most_lags, principal_components, subspace_states
-from gpssm_ppl.fitting.trials import best_start
+from gpssm_ppl.fitting.trials import best_start, step_error
 from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import delay_states, filled_outputs, start_path
 from gpssm_ppl.models.batch import Batch
@@ -77,7 +77,10 @@ def _busiest_stretch(batch: Batch) -> slice:
 def _searched(model: GPSSM, batch: Batch) -> GPSSM:
     candidates = candidate_states(model, batch)
     if len(candidates) == 1 and model.state_dim + batch.drive.shape[1] <= 2:
-        return settled(model, batch, candidates[0])  # nothing is hidden, and Z covers a plane
+        # Nothing is hidden, and Z covers a plane, so only the lengthscales are in question.
+        plain = settled(model, batch, candidates[0])
+        short = _wiggly(plain)
+        return short if 2 * step_error(short, batch) < step_error(plain, batch) else plain
     stretch = _busiest_stretch(batch)
     rows = batch.rows(stretch)
     rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))

@@ -14,10 +14,12 @@ from jax import Array
 from gpssm_ppl.inference import variational
 from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
 from gpssm_ppl.inference.progress import listening_as
+from gpssm_ppl.inference.starting import start_path, system_along
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.linalg import gram
 from gpssm_ppl.models.runtime import compiled
+from gpssm_ppl.models.state_space import step_inputs
 
 HORIZON = 30
 ORIGINS = 64
@@ -49,6 +51,21 @@ def _errors(
 
     total, count = jax.vmap(squares)(origins)
     return total.sum(0), count.sum(0)
+
+
+@compiled
+def _step_error(model: GPSSM, sites: dict, batch: Batch, path: Array) -> Array:
+    transition = system_along(model, model.unconstrain(sites), batch, path).transition
+    errors = transition.predict(step_inputs(path, batch))[0] - path
+    return (~batch.first @ errors**2).sum()
+
+
+def step_error(model: GPSSM, batch: Batch) -> float:
+    """The squared error of a GP regression of the start's states on those before them."""
+    assert model.start
+    padded = batch.padded()
+    path = start_path(model, model.start, padded)
+    return float(_step_error(model, model.start.sites, padded, path))
 
 
 def typical_error(squares: np.ndarray) -> float:

@@ -31,7 +31,7 @@ def _with_peak(function: Callable[..., dict], *arguments: Any) -> dict:
     jax.config.update("jax_enable_compilation_cache", False)
     warnings.simplefilter("ignore")
     found = function(*arguments)
-    print(function.__name__, *arguments, found, file=sys.stderr)
+    print("Timed", function.__name__, *arguments, file=sys.stderr)
     return found | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
 
 

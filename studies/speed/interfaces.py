@@ -101,7 +101,6 @@ def shell_calls(quick: bool) -> pd.DataFrame:
         "forecast kink.nc",
         f"fit {table} --backend variational --out four.nc --overwrite",
         "compare kink",
-        f"compare {table}",
     ]
     commands = {"import gpssm_ppl": [sys.executable, "-c", "import gpssm_ppl"]}
     commands |= {f"gpssm {line}": [GPSSM, *line.split()] for line in lines[: 2 if quick else None]}
