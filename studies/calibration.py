@@ -54,7 +54,7 @@ def figure(summary: pd.DataFrame, process_noise: float) -> Figure:
         for ax, (name, ideal) in zip(axes, ideals.items(), strict=True):
             for backend, values in part[name].groupby("backend", sort=False):
                 noises = values.index.get_level_values("observation_noise")
-                ax.plot(noises, values.to_numpy(), "o-", label=backend)
+                ax.plot(noises, values.array, "o-", label=backend, color=gp.plots.colour(backend))
             ax.axhline(ideal, color="black", linestyle=":")
             ax.set(title=f"{name.replace('_', ' ')}, {length} rows", xlabel="observation sd")
             ax.set(**({"yscale": "log"} if name == "process_sd" else {"ylim": (0, 1)}))
