@@ -17,7 +17,7 @@ _MODULES = {
     "simulate": "data.systems",
     "sunspots": "data.examples",
     "GPSSM": "models.gpssm",
-    "enable_compilation_cache": "models.runtime",
+    "enable_compilation_cache": "numerics.runtime",
     "Posterior": "inference.posterior",
     "backends": "inference.registry",
     "register_backend": "inference.registry",
@@ -35,9 +35,9 @@ _MODULES = {
     "Comparison": "calibration.comparison",
     "calibration_levels": "calibration.levels",
     "distance_from_reference": "calibration.levels",
-    "run_cells": "calibration.cells",
-    "run_study": "calibration.study",
-    "sbc": "calibration.sbc",
+    "run_cells": "runner.cells",
+    "run_study": "runner.study",
+    "sbc": "runner.sbc",
 }
 __all__ = ["plots", "systems", *_MODULES]
 

@@ -2,7 +2,8 @@ import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "gpssm_ppl"
-LAYERS = ["data", "models", "inference", "prediction", "fitting", "calibration", "reporting", "cli"]
+LAYERS = ["data", "numerics", "models", "inference", "prediction", "starts", "fitting"]
+LAYERS += ["calibration", "runner", "reporting", "cli"]
 
 
 def test_imports_point_one_way_but_for_late_ones_of_reporting():

@@ -27,8 +27,8 @@ from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.bind import bind
 from gpssm_ppl.fitting.run import check_fit, fit, method_named
 from gpssm_ppl.inference.posterior import has_closed_form, require_closed_form
-from gpssm_ppl.inference.progress import listening, report
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.numerics.progress import listening, report
 from gpssm_ppl.prediction.forecaster import METHODS
 
 Records = Data | Simulation | Sequence[Simulation]

@@ -18,8 +18,8 @@ from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.models.batch import lagged
-from gpssm_ppl.models.runtime import in_float64
 from gpssm_ppl.models.state_space import Conditional
+from gpssm_ppl.numerics.runtime import in_float64
 
 NOISES = ("process_noise", "observation_noise")
 SCORES = ("rmse", "nll", "coverage_90", "width_90", "estimate", "truth")

@@ -7,10 +7,8 @@ inducing inputs, the mean's matrix) are settled before any data exist.
 """
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,18 +19,15 @@ from jax import Array
 from numpyro import handlers
 
 from gpssm_ppl.calibration import bands
-from gpssm_ppl.calibration.cells import outcomes
-from gpssm_ppl.calibration.methods import BASELINES, Backends, labelled_methods
 from gpssm_ppl.data.files import FilePath
-from gpssm_ppl.data.limits import check_count, check_seed
-from gpssm_ppl.data.series import MIN_OBSERVED_ROWS, Series
+from gpssm_ppl.data.series import Series
 from gpssm_ppl.fitting.result import Fit
-from gpssm_ppl.fitting.run import ConvergenceWarning, check_fit, fit
+from gpssm_ppl.fitting.run import ConvergenceWarning, fit
 from gpssm_ppl.fitting.summaries import DIMS, labels
 from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import in_float64
+from gpssm_ppl.numerics.runtime import in_float64
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -110,68 +105,7 @@ class SBC:
         return "\n".join(["Simulation-based calibration", self.summary.to_string(), *lines])
 
 
-def sbc(
-    model: GPSSM,
-    backends: Backends,
-    *,
-    replicates: int = 200,
-    length: int = 50,
-    seed: int = 0,
-    options: Mapping[str, Any] | None = None,
-    outputs: int = 1,
-    inputs: int = 0,
-    draws: int = 49,
-    alpha: float = 0.05,
-    cache: FilePath | None = None,
-    workers: int | None = None,
-    cluster: str | None = None,
-) -> SBC:
-    """Fit data drawn from the model's own prior, and rank the truth among each backend's draws.
-
-    Args:
-        model: An unbound model gets its data-free constants. A bound one keeps its own.
-        backends: A name, names, or {label: (name, options)}. All see the same data.
-        replicates, length: How many series are drawn, and of how many rows.
-        options: Options for every backend named.
-        outputs, inputs: How many an unbound model has. Inputs are white noise.
-        draws: Posterior draws are thinned to this many. Keep it below a sampler's ESS.
-        alpha: The chance, at most, that an exact backend fails on any quantity.
-        cache, workers, cluster: As for `run_cells`.
-    """
-    if not isinstance(model, GPSSM):
-        raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
-    for name, count, least in (
-        ("replicates", replicates, 2),
-        ("length", length, MIN_OBSERVED_ROWS),
-    ):
-        if not isinstance(count, Integral) or count < least:
-            raise ValueError(f"{name} must be a whole number from {least} up, not {count!r}.")
-    if not isinstance(alpha, Real) or not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    if not model.binding:
-        model = model.data_free(check_count("outputs", outputs), check_count("inputs", inputs, 0))
-    model = model.replace(start=None)
-    shared = {"model": model, "length": check_count("rows", length), "seed": check_seed(seed)}
-    shared["draws"] = check_count("draws", draws)
-    example, cells = _blank_series(model, length, np.random.default_rng(0)), {}
-    for label, method in labelled_methods(backends, baselines=False).items():
-        if method.backend in BASELINES:
-            raise ValueError(f"{method.backend!r} is a baseline: it does not fit this model.")
-        chosen = {"backend": method.backend, "options": dict(options or {}) | method.options}
-        check_fit(model, example, method.backend, seed, chosen["options"])
-        cells |= {(label, n): shared | chosen | {"replicate": n} for n in range(replicates)}
-    found = outcomes(_replicate, list(cells.values()), cache, workers, cluster)
-    index = pd.MultiIndex.from_tuples(cells, names=["backend", "replicate"])
-    fits = pd.DataFrame(
-        [(not o.error and o.result["converged"], o.seconds, o.error) for o in found],
-        index,
-        ["converged", "seconds", "error"],
-    )
-    ranks = [outcome.result["ranks"] for outcome in found if not outcome.error]
-    return SBC(pd.DataFrame(ranks, index[fits["error"] == ""]), fits, draws, alpha)
-
-
-def _blank_series(model: GPSSM, length: int, rng: np.random.Generator) -> Series:
+def blank_series(model: GPSSM, length: int, rng: np.random.Generator) -> Series:
     """White noise in the model's units: its inputs are kept, and its outputs only give a shape."""
     y, u, _ = (
         units.restore(rng.standard_normal((length, len(units.scale))))
@@ -189,7 +123,7 @@ def _prior_draw(model: GPSSM, batch: Batch, key: Array) -> dict[str, Array]:
 @in_float64
 def draw_truth(model: GPSSM, length: int, rng: np.random.Generator) -> Fit:
     """One draw from the prior, as a fit that holds its data and only the true values."""
-    blank = _blank_series(model, length, rng)
+    blank = blank_series(model, length, rng)
     key = jax.random.key(rng.integers(2**63))
     sites = jax.device_get(_prior_draw(model, model.prepare(blank)[1], key))
     posterior = Posterior.from_samples(model, {name: a[None] for name, a in sites.items()})
@@ -230,7 +164,7 @@ def rank(truth: float, values: np.ndarray, draws: int, rng: np.random.Generator)
     return int((thinned < truth).sum() + rng.integers((thinned == truth).sum() + 1))
 
 
-def _replicate(
+def rank_replicate(
     model: GPSSM, backend: str, options: dict, length: int, draws: int, seed: int, replicate: int
 ) -> dict[str, Any]:
     rng = np.random.default_rng([seed, replicate])

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from typer import Exit
 
-from gpssm_ppl.inference.progress import listening
+from gpssm_ppl.numerics.progress import listening
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 LOG_SECONDS = 30  # between a label's lines, where there is no terminal to redraw

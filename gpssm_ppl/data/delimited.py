@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 import pandas as pd
 
-from gpssm_ppl.data.cells import MISSING
+from gpssm_ppl.data.columns import MISSING
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import LIMITS, check_memory
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from gpssm_ppl.data.cells import as_text, read_numbers, read_times, refuse
+from gpssm_ppl.data.columns import as_text, read_numbers, read_times, refuse
 from gpssm_ppl.data.delimited import Column, find_column, name_key, read_cells
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count

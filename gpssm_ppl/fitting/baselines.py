@@ -11,19 +11,19 @@ import numpy as np
 from jax import Array
 
 from gpssm_ppl.data.series import Series
-from gpssm_ppl.fitting.constants import scaled, spread_points
 from gpssm_ppl.fitting.linear import LinearModel, fit_linear
 from gpssm_ppl.inference.gaussian_filter import quadrature
-from gpssm_ppl.inference.optimise import maximise
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.registry import BASELINE_NAMES, Backend
 from gpssm_ppl.inference.starting import delayed, filled_outputs, in_own_units, smoothed_chain
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import compiled, host_rng
-from gpssm_ppl.models.sparse_gp import SparseGP, point_evidence
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.numerics.optimise import maximise
+from gpssm_ppl.numerics.runtime import compiled, host_rng
+from gpssm_ppl.numerics.sparse_gp import SparseGP, point_evidence
+from gpssm_ppl.starts.constants import scaled, spread_points
 
 NO_SIGNAL = 1e-12  # the amplitude of a GP that is switched off
 NO_NOISE = 1e-5

@@ -8,15 +8,15 @@ import numpy as np
 from gpssm_ppl.data.limits import check_memory
 from gpssm_ppl.data.series import Data, Series, as_sequences, check_trainable
 from gpssm_ppl.fitting.arguments import points
-from gpssm_ppl.fitting.constants import in_units_of, reads_states, scaled, settled
-from gpssm_ppl.fitting.shooting import shot_states
-from gpssm_ppl.fitting.subspace import most_lags, principal_components, subspace_states
-from gpssm_ppl.fitting.trials import best_start, step_error
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import delay_states, filled_outputs, start_path
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import in_float64
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.starts.constants import in_units_of, reads_states, scaled, settled
+from gpssm_ppl.starts.shooting import shot_states
+from gpssm_ppl.starts.subspace import most_lags, principal_components, subspace_states
+from gpssm_ppl.starts.trials import best_start, step_error
 
 SUBSPACE_LAGS = (10, 5)
 SHORTER = 0.3

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.fitting.constants import stabilised
-from gpssm_ppl.fitting.subspace import most_lags, principal_components, subspace_states
 from gpssm_ppl.inference.chain import Moments
 from gpssm_ppl.inference.gaussian_filter import exact_moments, run_filter, smooth
-from gpssm_ppl.inference.optimise import PATIENCE
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import delay_states
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Conditional, Gaussian, StateSpace
+from gpssm_ppl.numerics.optimise import PATIENCE
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled
+from gpssm_ppl.starts.constants import stabilised
+from gpssm_ppl.starts.subspace import most_lags, principal_components, subspace_states
 
 TOLERANCE = 1e-3  # nats a time step, over PATIENCE iterations
 FLOOR = 1e-10  # on noise variances

@@ -18,8 +18,8 @@ from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.inference.smoothers import SMOOTHERS
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import in_float64
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.prediction import recalibration
 from gpssm_ppl.prediction.filtering import filtered_draws
 from gpssm_ppl.prediction.forecast import Forecast

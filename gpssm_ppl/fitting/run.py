@@ -16,7 +16,7 @@ from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.inference.posterior import Posterior, require_closed_form
 from gpssm_ppl.inference.registry import BACKENDS, Backend
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import in_float64
+from gpssm_ppl.numerics.runtime import in_float64
 
 
 class ConvergenceWarning(UserWarning):

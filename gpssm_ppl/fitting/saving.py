@@ -26,8 +26,8 @@ from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.models.batch import Scaling, Units
 from gpssm_ppl.models.binding import Affine, Binding, Start
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import in_float64
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.numerics.runtime import in_float64
 
 FORMAT_VERSION = 1
 RECORDS = {kind.__name__: kind for kind in (Binding, Scaling, Units, Affine, Gaussian, Start)}

@@ -10,9 +10,9 @@ from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.fitting.run import check_fit, fit
-from gpssm_ppl.fitting.trials import HORIZON, typical_error
-from gpssm_ppl.inference.progress import listening_as
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.numerics.progress import listening_as
+from gpssm_ppl.starts.trials import HORIZON, typical_error
 
 MOST_STATES = 8
 MARGIN = 1.05  # another state must cut the error by this factor

@@ -9,7 +9,7 @@ import pandas as pd
 
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
-from gpssm_ppl.models.kernels import KERNELS
+from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.prediction.functions import predict_all
 
 if TYPE_CHECKING:

@@ -16,8 +16,6 @@ from jax import Array
 
 from gpssm_ppl.inference.chain import Chain, Moments
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.expectations import Regression, expected_errors, expected_evidence
-from gpssm_ppl.models.linalg import diagonal, matmul, sandwich, transpose
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
@@ -26,6 +24,8 @@ from gpssm_ppl.models.state_space import (
     observed_precision,
     step_inputs,
 )
+from gpssm_ppl.numerics.expectations import Regression, expected_errors, expected_evidence
+from gpssm_ppl.numerics.linalg import diagonal, matmul, sandwich, transpose
 
 
 class Bound(NamedTuple):

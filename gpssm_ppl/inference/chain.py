@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.linalg import (
+from gpssm_ppl.models.state_space import (
+    Gaussian,
+    StateSpace,
+    observed_precision,
+    or_initial,
+    step_inputs,
+)
+from gpssm_ppl.numerics.linalg import (
     cholesky,
     diagonal,
     gram,
@@ -23,13 +30,6 @@ from gpssm_ppl.models.linalg import (
     sandwich,
     symmetrise,
     transpose,
-)
-from gpssm_ppl.models.state_space import (
-    Gaussian,
-    StateSpace,
-    observed_precision,
-    or_initial,
-    step_inputs,
 )
 
 

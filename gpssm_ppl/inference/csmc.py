@@ -19,7 +19,6 @@ import numpy as np
 from jax import Array
 
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.linalg import cholesky, diagonal, matmul, matvec, transpose
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
@@ -28,6 +27,7 @@ from gpssm_ppl.models.state_space import (
     observed_precision,
     with_inputs,
 )
+from gpssm_ppl.numerics.linalg import cholesky, diagonal, matmul, matvec, transpose
 
 
 class Randomness(NamedTuple):

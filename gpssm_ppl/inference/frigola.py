@@ -30,15 +30,15 @@ from jax import Array
 from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference import csmc
 from gpssm_ppl.inference.posterior import Posterior, draw_paths, state_draws
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import starting_point, system_along
 from gpssm_ppl.inference.step_sizes import hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import compiled, host_rng
-from gpssm_ppl.models.sparse_gp import Evidence
 from gpssm_ppl.models.state_space import StateSpace, collapse, path_evidence
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled, host_rng
+from gpssm_ppl.numerics.sparse_gp import Evidence
 
 ROUND = 40  # iterations between tests of convergence
 WINDOW_SWEEPS = 3  # a window was last visited under other parameters, so one sweep is too few

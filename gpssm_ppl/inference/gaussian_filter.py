@@ -17,17 +17,6 @@ from jax import Array
 
 from gpssm_ppl.inference.chain import Moments
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.expectations import moment_match
-from gpssm_ppl.models.linalg import (
-    cholesky,
-    diagonal_matrix,
-    invert,
-    matmul,
-    matvec,
-    sandwich,
-    symmetrise,
-    transpose,
-)
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
@@ -36,6 +25,17 @@ from gpssm_ppl.models.state_space import (
     observed_precision,
     or_initial,
     with_inputs,
+)
+from gpssm_ppl.numerics.expectations import moment_match
+from gpssm_ppl.numerics.linalg import (
+    cholesky,
+    diagonal_matrix,
+    invert,
+    matmul,
+    matvec,
+    sandwich,
+    symmetrise,
+    transpose,
 )
 
 # (part, state, inputs) -> (output, Cov(output, state))

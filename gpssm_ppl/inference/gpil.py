@@ -30,17 +30,17 @@ from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.bound import emission_regression, linear_likelihood, transition_regression
 from gpssm_ppl.inference.chain import Chain, Moments
 from gpssm_ppl.inference.gaussian_filter import Filtered, exact_moments, run_filter, smooth
-from gpssm_ppl.inference.optimise import maximise
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
-from gpssm_ppl.inference.progress import listening_as
 from gpssm_ppl.inference.starting import starting_point, system_along
 from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.expectations import Regression, expected_errors
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import diagonal
-from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import Conditional, StateSpace, path_evidence
+from gpssm_ppl.numerics.expectations import Regression, expected_errors
+from gpssm_ppl.numerics.linalg import diagonal
+from gpssm_ppl.numerics.optimise import maximise
+from gpssm_ppl.numerics.progress import listening_as
+from gpssm_ppl.numerics.runtime import compiled, host_rng
 
 FLOORS = (0.05, 0.25)  # as shares of the start's one-step predictive standard deviations
 TRIAL_ITERATIONS = 6  # of EM, for each choice on the hold-out

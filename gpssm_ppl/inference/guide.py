@@ -23,8 +23,8 @@ from gpssm_ppl.inference.starting import starting_point
 from gpssm_ppl.inference.variational import Position, objective, to_unconstrained
 from gpssm_ppl.models.distributions import TimeSeriesDistribution
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import require_float64
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.runtime import require_float64
 
 _objective = jax.jit(objective)  # SVI first runs a guide uncompiled, one operation at a time
 

@@ -21,12 +21,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from gpssm_ppl.inference import hmc
 from gpssm_ppl.inference.chain import Linearised, linearise, run_forward
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import diagonal, inverse_factor, matmul, matvec, transpose
 from gpssm_ppl.models.state_space import StateSpace, log_joint, path_evidence, step_inputs
+from gpssm_ppl.numerics import hmc
+from gpssm_ppl.numerics.linalg import diagonal, inverse_factor, matmul, matvec, transpose
 
 NOISES = ("process_noise", "observation_noise")
 AUXILIARY_SD = 0.07  # s, standardised

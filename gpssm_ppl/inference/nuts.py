@@ -15,11 +15,11 @@ from numpyro.infer import MCMC, NUTS
 from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference import mixing
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import regressed_v, starting_point
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import compiled, host_rng
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled, host_rng
 
 
 @compiled(static_argnames=("warmup", "draws", "max_tree_depth"))

@@ -21,16 +21,17 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from gpssm_ppl.data.series import Data
-from gpssm_ppl.inference import csmc, hmc, joint_move, mixing
+from gpssm_ppl.inference import csmc, joint_move, mixing
 from gpssm_ppl.inference.joint_move import Draw, noises_of
 from gpssm_ppl.inference.posterior import Posterior, draw_paths, state_draws
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import regressed_v, starting_point
 from gpssm_ppl.inference.step_sizes import hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import collapse, log_joint, path_evidence
+from gpssm_ppl.numerics import hmc
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled, host_rng
 
 HYPER_STEPS = 4
 JOINT_MOVES = 2

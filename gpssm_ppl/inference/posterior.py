@@ -11,9 +11,9 @@ from jax import Array
 from gpssm_ppl.inference.chain import Chain, colour_all
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.runtime import compiled
 
 SYSTEMS = 125  # draws of f that prediction works with at a time
 STATE_DRAWS = 500

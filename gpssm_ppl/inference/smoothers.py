@@ -15,12 +15,12 @@ from gpssm_ppl.inference import csmc
 from gpssm_ppl.inference.chain import Chain, colour_all
 from gpssm_ppl.inference.gaussian_filter import exact_moments, quadrature
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.starting import smoothed_chain
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled, host_rng
 
 SYSTEMS = 50  # draws of f under which new data are smoothed
 PARTICLES = 32

@@ -11,9 +11,9 @@ from gpssm_ppl.inference.gaussian_filter import Rule, quadrature, run_filter, sm
 from gpssm_ppl.models.batch import Batch, Units
 from gpssm_ppl.models.binding import Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import StateSpace, collapse, path_evidence
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.runtime import compiled
 
 
 def filled_outputs(batch: Batch) -> np.ndarray:

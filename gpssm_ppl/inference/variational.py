@@ -28,15 +28,15 @@ from jax import Array
 from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.bound import collapsed_bound, fixed_bound
 from gpssm_ppl.inference.chain import Chain
-from gpssm_ppl.inference.optimise import Maximum, maximise
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.starting import starting_point
 from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram, invert, matmul, transpose
-from gpssm_ppl.models.runtime import compiled, host_rng
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.linalg import gram, invert, matmul, transpose
+from gpssm_ppl.numerics.optimise import Maximum, maximise
+from gpssm_ppl.numerics.runtime import compiled, host_rng
 
 TOLERANCE = 5e-4  # nats for each time step, gained in 20 iterations
 

@@ -11,7 +11,6 @@ from jax import Array
 from numpyro.distributions import Distribution, constraints
 
 from gpssm_ppl.models.batch import Batch, Units
-from gpssm_ppl.models.linalg import cholesky, matvec
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
@@ -22,6 +21,7 @@ from gpssm_ppl.models.state_space import (
     step_inputs,
     with_inputs,
 )
+from gpssm_ppl.numerics.linalg import cholesky, matvec
 
 
 def output_given(part: Conditional, points: Array, residual: Array | None) -> Gaussian:

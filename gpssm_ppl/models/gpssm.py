@@ -26,11 +26,11 @@ from gpssm_ppl.models import priors as prior_tools
 from gpssm_ppl.models.batch import Batch, make_batch
 from gpssm_ppl.models.binding import Affine, Binding, Start
 from gpssm_ppl.models.distributions import Outputs, StatePath, output_given
-from gpssm_ppl.models.kernels import KERNELS
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import require_float64
-from gpssm_ppl.models.sparse_gp import SparseGP
 from gpssm_ppl.models.state_space import Conditional, Gaussian, KnownMean, StateSpace, step_inputs
+from gpssm_ppl.numerics.kernels import KERNELS
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.runtime import require_float64
+from gpssm_ppl.numerics.sparse_gp import SparseGP
 
 SETTINGS = ("state_dim", "num_inducing", "kernel", "mean", "emission", "input_lags", "standardize")
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gpssm_ppl.models.batch import Batch, Units
-from gpssm_ppl.models.linalg import diagonal, diagonal_matrix, invert, matvec
-from gpssm_ppl.models.sparse_gp import Evidence, SparseGP, point_evidence
+from gpssm_ppl.numerics.linalg import diagonal, diagonal_matrix, invert, matvec
+from gpssm_ppl.numerics.sparse_gp import Evidence, SparseGP, point_evidence
 
 
 class Gaussian(NamedTuple):

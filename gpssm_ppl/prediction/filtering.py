@@ -8,8 +8,8 @@ import numpy as np
 
 from gpssm_ppl.inference.gaussian_filter import Filtered, Rule, run_filter
 from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
+from gpssm_ppl.numerics.runtime import compiled
 
 CHUNK = 32  # rows filtered by one call, so that one compilation serves every length
 

@@ -18,12 +18,12 @@ from gpssm_ppl.data.limits import check_count, check_memory
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.inference.gaussian_filter import Rule, bound_moments, exact_moments, quadrature
 from gpssm_ppl.inference.posterior import SYSTEMS, Posterior, has_closed_form, require_closed_form
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.smoothers import variational_chain
 from gpssm_ppl.models.batch import Batch, lagged
-from gpssm_ppl.models.linalg import diagonal
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
+from gpssm_ppl.numerics.linalg import diagonal
+from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.trajectories import Paths, advance_moments, advance_samples, begin

@@ -7,8 +7,8 @@ from jax import Array
 from gpssm_ppl.data.limits import check_count, check_memory
 from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.models.batch import Units
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import Conditional
+from gpssm_ppl.numerics.runtime import compiled
 
 POINTS = 64  # evaluated by one call, so that one compilation serves any number
 

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gpssm_ppl.inference.gaussian_filter import Rule
-from gpssm_ppl.models.linalg import cholesky, diagonal, invert, matmul, matvec, sandwich
 from gpssm_ppl.models.state_space import Conditional, Gaussian, with_inputs
+from gpssm_ppl.numerics.linalg import cholesky, diagonal, invert, matmul, matvec, sandwich
 
 BEND = 0.15  # the tangent may miss f by this share of the component's standard deviation
 PROBE = 1.5  # in standard deviations: how far from m the miss is measured

@@ -12,12 +12,12 @@ from matplotlib.ticker import PercentFormatter
 
 from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.calibration.sbc import SBC
-from gpssm_ppl.calibration.study import Study
 from gpssm_ppl.data.files import FilePath, write_table
 from gpssm_ppl.reporting import style
 from gpssm_ppl.reporting.folder import PAGE, staged
 from gpssm_ppl.reporting.pages import picture, render_page, table_as_text, titled_pictures
 from gpssm_ppl.reporting.ranks import plot_ranks
+from gpssm_ppl.runner.study import Study
 
 
 def save_study(study: Study, folder: FilePath, overwrite: bool) -> Path:

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import gpssm_ppl as gp
-from gpssm_ppl.inference.progress import listening
+from gpssm_ppl.numerics.progress import listening
 from studies.speed.clock import driven_chain, timed
 
 LONG = 50_000  # rows, above which a variational fit is cut short

@@ -10,9 +10,9 @@ from jax import Array
 from numpyro.infer import SVI, Trace_ELBO
 
 import gpssm_ppl as gp
-from gpssm_ppl.models.expectations import Regression, psi_statistics
-from gpssm_ppl.models.runtime import compiled, in_float64
-from gpssm_ppl.models.sparse_gp import SparseGP
+from gpssm_ppl.numerics.expectations import Regression, psi_statistics
+from gpssm_ppl.numerics.runtime import compiled, in_float64
+from gpssm_ppl.numerics.sparse_gp import SparseGP
 from studies.speed.clock import timed, warm_seconds
 
 LEARNING_RATES = (0.003, 0.01, 0.03)

@@ -12,8 +12,8 @@ import gpssm_ppl as gp
 from gpssm_ppl.calibration.compare import default_backends
 from gpssm_ppl.calibration.methods import BUILT_IN
 from gpssm_ppl.fitting.baselines import BASELINES
-from gpssm_ppl.inference.progress import report
 from gpssm_ppl.inference.registry import BACKENDS, Backend
+from gpssm_ppl.numerics.progress import report
 
 MODEL = gp.GPSSM(state_dim=1, num_inducing=8)
 RUN = gp.simulate("kink", 120)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from gpssm_ppl.data.series import Series
-from gpssm_ppl.fitting.subspace import regress
 from gpssm_ppl.inference.starting import filled_outputs, start_at
 from gpssm_ppl.models.batch import Batch, Scaling, Units
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.starts.subspace import regress
 
 LARGEST_POLE = 0.999  # slow enough to follow an integrator for hundreds of steps
 

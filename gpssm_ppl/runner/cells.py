@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from gpssm_ppl.calibration.keys import cell_key
-from gpssm_ppl.calibration.workers import Outcome, check_workers, run_calls
 from gpssm_ppl.data.files import FilePath, atomic_path, check_writable
-from gpssm_ppl.inference.progress import listening_as, report
+from gpssm_ppl.numerics.progress import listening_as, report
+from gpssm_ppl.runner.keys import cell_key
+from gpssm_ppl.runner.workers import Outcome, check_workers, run_calls
 
 Settings = Mapping[str, Any]
 

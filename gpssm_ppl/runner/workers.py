@@ -20,9 +20,9 @@ import psutil
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
 from gpssm_ppl import __version__
-from gpssm_ppl.calibration.keys import user_backends
 from gpssm_ppl.inference.registry import BACKENDS
-from gpssm_ppl.models.runtime import enable_compilation_cache, in_float64
+from gpssm_ppl.numerics.runtime import enable_compilation_cache, in_float64
+from gpssm_ppl.runner.keys import user_backends
 
 Call = Callable[[], Any]
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}

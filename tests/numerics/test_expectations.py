@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
-from gpssm_ppl.models import expectations
-from gpssm_ppl.models.expectations import Regression
-from gpssm_ppl.models.linalg import inverse_factor
-from gpssm_ppl.models.sparse_gp import JITTER, SparseGP
+from gpssm_ppl.numerics import expectations
+from gpssm_ppl.numerics.expectations import Regression
+from gpssm_ppl.numerics.linalg import inverse_factor
+from gpssm_ppl.numerics.sparse_gp import JITTER, SparseGP
 
 STATES, OUTPUTS, INDUCING, TIME = 2, 3, 5, 6
 rng = np.random.default_rng(0)

@@ -18,10 +18,10 @@ from scipy import stats
 from scipy.special import gamma, kv
 
 import gpssm_ppl as gp
-from gpssm_ppl.fitting.constants import scaled
 from gpssm_ppl.models.batch import Scaling, Units
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import Gaussian, collapse, log_joint, path_evidence
+from gpssm_ppl.starts.constants import scaled
 
 INDUCING = 4
 CORRELATION = np.array([[1.0, 0.8], [0.8, 1.0]])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gpssm_ppl.inference.progress import report
+from gpssm_ppl.numerics.progress import report
 
 MEMORY = 30
 DAMPING = 10

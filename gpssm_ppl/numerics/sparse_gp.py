@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gpssm_ppl.models.kernels import correlation
-from gpssm_ppl.models.linalg import diagonal_matrix, inverse_factor, transpose
+from gpssm_ppl.numerics.kernels import correlation
+from gpssm_ppl.numerics.linalg import diagonal_matrix, inverse_factor, transpose
 
 JITTER = 1e-6  # relative to the kernel's variance
 

@@ -5,11 +5,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpssm_ppl.calibration.cells import grid
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation, System
 from gpssm_ppl.data.systems import simulate
 from gpssm_ppl.data.tables import read_csv
+from gpssm_ppl.runner.cells import grid
 
 
 class Split(NamedTuple):

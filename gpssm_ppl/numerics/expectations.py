@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.models.linalg import diagonal_matrix, invert, matmul, matvec, sandwich, transpose
-from gpssm_ppl.models.sparse_gp import Evidence, SparseGP
+from gpssm_ppl.numerics.linalg import diagonal_matrix, invert, matmul, matvec, sandwich, transpose
+from gpssm_ppl.numerics.sparse_gp import Evidence, SparseGP
 
 WHOLE_ENTRIES = 4_000_000  # of Ψ2's (output, time, pair) terms, up to which all are kept at once
 CHUNK_ENTRIES = 1_000_000  # in each chunk of more

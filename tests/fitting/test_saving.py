@@ -220,7 +220,7 @@ def test_absent_and_newer_files_are_refused(path):
 
 def test_a_file_of_version_1_opens():
     """Users hold such files. If this fails, mend `load`, and never write the file anew."""
-    fit = gp.load(Path(__file__).parent / "saved" / "version_1.nc")
+    fit = gp.load(Path(__file__).parent.parent / "saved" / "version_1.nc")
     forecast = fit.forecast(2, inputs=[1.0, 0.0])
     np.testing.assert_allclose(forecast.mean[:, 0], [2.125, 2.0625], atol=0.01)
     assert list(forecast.index) == list(pd.date_range("2024-03-02", periods=2))

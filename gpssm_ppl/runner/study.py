@@ -11,10 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from gpssm_ppl.calibration.cells import outcomes
 from gpssm_ppl.calibration.compare import check_method, compare, sequences_and_truth
 from gpssm_ppl.calibration.holdout import plan_holdout
-from gpssm_ppl.calibration.keys import cell_key
 from gpssm_ppl.calibration.levels import calibration_levels
 from gpssm_ppl.calibration.methods import (
     BASELINES,
@@ -23,12 +21,14 @@ from gpssm_ppl.calibration.methods import (
     Method,
     labelled_methods,
 )
-from gpssm_ppl.calibration.study_data import Split, sources
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count, check_seed
 from gpssm_ppl.fitting.bind import bind
 from gpssm_ppl.fitting.run import ConvergenceWarning
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.runner.cells import outcomes
+from gpssm_ppl.runner.keys import cell_key
+from gpssm_ppl.runner.study_data import Split, sources
 
 FORECAST_SCORES = ["rmse", "nll", "crps", "joint_nll", "coverage_90", "width_90"]
 SCORES = [*FORECAST_SCORES, "estimate", "truth"]

@@ -13,12 +13,12 @@ import gpssm_ppl as gp
 from gpssm_ppl.inference import bound
 from gpssm_ppl.inference.chain import Chain, Moments
 from gpssm_ppl.inference.gaussian_filter import bound_moments
-from gpssm_ppl.models.expectations import psi_statistics
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import _compiler_options
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.numerics.expectations import psi_statistics
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.runtime import _compiler_options
 
-FOLDER = Path(__file__).parent / "reference"
+FOLDER = Path(__file__).parent.parent / "reference"
 CASES = sorted(FOLDER.glob("case_*.json"))
 TOLERANCES = {"train": 1e-8, "gradient": 1e-6, "test": 1e-8, "prediction": 1e-8}
 

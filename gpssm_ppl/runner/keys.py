@@ -20,7 +20,17 @@ from gpssm_ppl import __version__
 from gpssm_ppl.inference.registry import BACKENDS, Backend
 
 PACKAGE = Path(__file__).parent.parent
-NUMERICAL = ("data", "models", "inference", "prediction", "fitting", "calibration")
+NUMERICAL = (
+    "data",
+    "numerics",
+    "models",
+    "inference",
+    "prediction",
+    "starts",
+    "fitting",
+    "calibration",
+    "runner",
+)
 INSTALLED = (PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
 
 

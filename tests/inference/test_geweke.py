@@ -16,9 +16,9 @@ from numpyro import handlers
 import gpssm_ppl as gp
 from gpssm_ppl.inference import joint_move, pgas
 from gpssm_ppl.inference.chain import Linearised
-from gpssm_ppl.models.linalg import diagonal
-from gpssm_ppl.models.runtime import compiled, in_float64
 from gpssm_ppl.models.state_space import log_joint
+from gpssm_ppl.numerics.linalg import diagonal
+from gpssm_ppl.numerics.runtime import compiled, in_float64
 
 LIMIT = 4.0  # in standard errors: one in 16,000 for each of a few dozen statistics
 PRIORS = {

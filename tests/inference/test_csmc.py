@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import csmc
-from gpssm_ppl.models.runtime import compiled, in_float64
+from gpssm_ppl.numerics.runtime import compiled, in_float64
 
 GRID = np.linspace(-6, 6, 601)
 DATA = gp.Series([0.4, -1.1, np.nan, 0.9, 1.6, -0.3])

@@ -12,9 +12,9 @@ from scipy.optimize import rosen, rosen_der
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference.chain import Chain
-from gpssm_ppl.inference.optimise import maximise
 from gpssm_ppl.inference.variational import natural_gradient
-from gpssm_ppl.models.runtime import compiled
+from gpssm_ppl.numerics.optimise import maximise
+from gpssm_ppl.numerics.runtime import compiled
 
 
 @pytest.fixture(autouse=True)

@@ -130,7 +130,9 @@ assert jax.numpy.ones(1).dtype == np.float32
 
 
 def test_narrow_types_give_the_float64_result_and_leave_settings_alone():
-    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], check=True, cwd=Path(__file__).parent)
+    subprocess.run(
+        [sys.executable, "-c", IN_A_NEW_PROCESS], check=True, cwd=Path(__file__).parent.parent
+    )
 
 
 def test_a_fit_puts_nothing_in_the_callers_numpyro_trace():

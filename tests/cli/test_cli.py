@@ -15,8 +15,8 @@ import gpssm_ppl as gp
 from gpssm_ppl.cli import app, flags, terminal
 from gpssm_ppl.cli.terminal import in_flags
 from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES, Backend
-from gpssm_ppl.models.kernels import KERNELS
 from gpssm_ppl.models.priors import EMISSION_SITES
+from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.prediction.forecaster import METHODS
 from gpssm_ppl.reporting import report
 

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import gpssm_ppl as gp
-from gpssm_ppl.calibration import study as runner
 from gpssm_ppl.inference.registry import BACKENDS, Backend
+from gpssm_ppl.runner import study as runner
 
 MODEL = gp.GPSSM(1, 8)
 SMALL = {"horizon": 3, "stride": 5, "workers": 1}

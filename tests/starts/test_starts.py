@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpssm_ppl as gp
-from gpssm_ppl.fitting.constants import LARGEST_POLE, scaled, spread_points, stabilised
-from gpssm_ppl.fitting.subspace import subspace_states
 from gpssm_ppl.models.binding import Affine
+from gpssm_ppl.starts.constants import LARGEST_POLE, scaled, spread_points, stabilised
+from gpssm_ppl.starts.subspace import subspace_states
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::gpssm_ppl.CalibrationWarning", "ignore::gpssm_ppl.ConvergenceWarning"

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import gpssm_ppl as gp
-from gpssm_ppl.calibration import keys
-from gpssm_ppl.calibration.keys import cell_key
 from gpssm_ppl.inference.registry import BACKENDS, Backend
+from gpssm_ppl.runner import keys
+from gpssm_ppl.runner.keys import cell_key
 
 
 def logged(log, n):

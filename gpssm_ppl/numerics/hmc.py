@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.models.linalg import inverse_factor
+from gpssm_ppl.numerics.linalg import inverse_factor
 
 
 class Randomness(NamedTuple):

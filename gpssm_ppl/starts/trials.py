@@ -13,13 +13,13 @@ from jax import Array
 
 from gpssm_ppl.inference import variational
 from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
-from gpssm_ppl.inference.progress import listening_as
 from gpssm_ppl.inference.starting import start_path, system_along
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.linalg import gram
-from gpssm_ppl.models.runtime import compiled
 from gpssm_ppl.models.state_space import step_inputs
+from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.progress import listening_as
+from gpssm_ppl.numerics.runtime import compiled
 
 HORIZON = 30
 ORIGINS = 64

@@ -1,0 +1,1 @@
+"""Small algebra, kernels, the sparse GP, Gaussian chains, the optimiser and JAX's settings."""

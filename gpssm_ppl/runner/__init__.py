@@ -1,0 +1,1 @@
+"""Many fits at once: the cache, the workers and studies."""

@@ -1,0 +1,1 @@
+"""Proposals for the hidden states, and the trials that rank them."""
