@@ -119,8 +119,9 @@ MODEL = gp.GPSSM(1, 5, priors=PRIORS)
 DATA = [gp.Series([0, 0, np.nan, 0, 0], [1, -1, 0.5, 0, 1]), gp.Series([0, 0, 0], [-1, 0.3, 0])]
 
 
-def test_pgas_leaves_the_joint_distribution_alone():
-    scores, rates = drifts(MODEL, DATA)
+@pytest.mark.parametrize("model", [MODEL, gp.GPSSM(2, 4, priors=PRIORS)], ids=["seen", "hidden"])
+def test_pgas_leaves_the_joint_distribution_alone(model):
+    scores, rates = drifts(model, DATA)
     assert len(scores) == 16
     assert all(abs(score) < LIMIT for score in scores.values()), scores
     # A sampler that stood still would pass too.
