@@ -25,8 +25,7 @@ from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.bind import bind
-from gpssm_ppl.fitting.run import check_fit, fit, method_named
-from gpssm_ppl.inference.posterior import has_closed_form, require_closed_form
+from gpssm_ppl.fitting.run import check_fit, fit
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.progress import listening, report
 from gpssm_ppl.prediction.forecaster import METHODS
@@ -87,12 +86,6 @@ def compare(
     return comparison
 
 
-def default_backends(model: GPSSM) -> list[str]:
-    return [
-        n for n in DEFAULT_BACKENDS if has_closed_form(model) or not method_named(n).closed_form
-    ]
-
-
 def check_comparison(
     model: GPSSM,
     train: Records,
@@ -108,7 +101,7 @@ def check_comparison(
     if not isinstance(model, GPSSM):
         raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
     sequences = sequences_and_truth(train)[0]
-    methods = labelled_methods(default_backends(model) if backends is None else backends, baselines)
+    methods = labelled_methods(DEFAULT_BACKENDS if backends is None else backends, baselines)
     for method in methods.values():
         check_method(model, sequences, method, seed)
     return methods, plan_holdout(
@@ -128,8 +121,6 @@ def check_method(model: GPSSM, train: list[Series], method: Method, seed: int) -
     check_fit(model, train, method.backend, seed, method.options)
     if method.forecast not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method.forecast!r}.")
-    if method.forecast == "bound" and method.backend not in BASELINES:
-        require_closed_form(model, 'method="bound"')
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-DEFAULT_BACKENDS = ("variational", "frigola", "gpil", "pgas")
+DEFAULT_BACKENDS = ("marginal", "variational", "frigola", "gpil", "pgas")
 BASELINES = ("constant", "linear", "gp-narx")
 BUILT_IN = (*DEFAULT_BACKENDS, "nuts", *BASELINES)
 REFERENCE = "pgas"

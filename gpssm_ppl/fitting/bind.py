@@ -1,160 +1,101 @@
-"""`bind`: settle the constants that come from data, and find a start for the states."""
+"""`bind`: settle the constants that come from data, and find starts for the states."""
 
 from typing import Any
 
-import jax
-import numpy as np
+from numpyro import handlers
 
 from gpssm_ppl.data.limits import check_memory
 from gpssm_ppl.data.series import Data, Series, as_sequences, check_trainable
 from gpssm_ppl.fitting.arguments import points
-from gpssm_ppl.inference.starting import delay_states, filled_outputs, start_path
-from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.models.gpssm import GPSSM, SETTINGS
+from gpssm_ppl.models.sites import checked_priors
+from gpssm_ppl.models.support import check_code, check_support
 from gpssm_ppl.numerics.runtime import in_float64
-from gpssm_ppl.starts.constants import in_units_of, reads_states, scaled, settled
-from gpssm_ppl.starts.shooting import shot_states
-from gpssm_ppl.starts.subspace import most_lags, principal_components, subspace_states
-from gpssm_ppl.starts.trials import best_start, step_error
+from gpssm_ppl.starts.constants import start_at
+from gpssm_ppl.starts.lags import delay_states
+from gpssm_ppl.starts.proposals import at_states, proposals
+from gpssm_ppl.starts.signals import scaled, training_rows, with_likelihood
+from gpssm_ppl.starts.trials import polished, ranked
 
-SUBSPACE_LAGS = (10, 5)
-SHORTER = 0.3
-TRIAL_ROWS = 1024  # starts are tried on a stretch of a longer series
-
-
-def candidate_states(model: GPSSM, batch: Batch) -> list[np.ndarray]:
-    """Standardised paths to try: a delay embedding, and subspace estimates."""
-    size, outputs = model.state_dim, batch.y.shape[1]
-    if size < outputs:
-        return [principal_components(filled_outputs(batch), size)]
-    if size == outputs:
-        return [filled_outputs(batch)]
-    possible = {min(lags, most_lags(batch)) for lags in SUBSPACE_LAGS}
-    return [delay_states(batch, size)] + [
-        subspace_states(batch, size, lags, reads_states(model))
-        for lags in sorted(possible, reverse=True)
-        if lags * outputs >= size
-    ]
+WIDEST = 256  # arguments of f: the states, and each input at each of its lags
+WAYS = "Change the model through mean=, likelihood= and priors=, which every backend honours."
 
 
-def _fixed_readout(model: GPSSM) -> bool:
-    return isinstance(model.priors.get("emission_matrix"), np.ndarray)
+def as_model(model: Any) -> GPSSM:
+    """The GPSSM that a program stands for. A change that backends would miss is refused."""
+    if isinstance(model, handlers.condition | handlers.substitute) and model.data is not None:
+        inner = as_model(model.fn)
+        return inner.replace(priors=inner.priors | checked_priors(model.data, inner.site_names))
+    if not isinstance(model, GPSSM):
+        raise TypeError(f"model must be a GPSSM, not {type(model).__name__}. {WAYS}")
+    kinds = type(model).__mro__
+    own = {name for kind in kinds[: kinds.index(GPSSM)] for name in vars(kind)}
+    if changed := [n for n in own - {"__init__", "__repr__"} if callable(vars(GPSSM).get(n))]:
+        raise TypeError(f"No backend would follow {type(model).__name__}'s {min(changed)}. {WAYS}")
+    plain = object.__new__(GPSSM)
+    vars(plain).update({name: getattr(model, name) for name in SETTINGS}, **vars(model))
+    return plain
 
 
-def _states_with_meaning(model: GPSSM, batch: Batch) -> np.ndarray:
-    """States in the data's units, where the user's physics or readout fixes what they are."""
-    scaling = model.binding.scaling
-    states = scaling.x.restore(candidate_states(model, batch)[0])
-    if model.emission == "linear":
-        y = scaling.y.restore(filled_outputs(batch))
-        matrix, offset = np.eye(y.shape[1], model.state_dim), 0.0
-        if _fixed_readout(model):
-            matrix = np.broadcast_to(model.priors["emission_matrix"], matrix.shape)
-        if isinstance(model.priors.get("emission_offset"), np.ndarray):
-            offset = model.priors["emission_offset"]
-        states = states + (y - offset - states @ matrix.T) @ np.linalg.pinv(matrix).T
-    if not callable(model.mean):
-        return states
-    guess = _started_at(model, batch, states)
-    assert guess.start
-    path = start_path(guess, guess.start._replace(fingerprint=""), batch.padded())
-    smoothed = guess.binding.scaling.x.restore(path[: batch.length])
-    return smoothed if np.isfinite(smoothed).all() else states
-
-
-def _busiest_stretch(batch: Batch) -> slice:
-    """The TRIAL_ROWS rows in which the outputs do most."""
-    activity = np.r_[0, np.cumsum(np.minimum(batch.y**2, 4).sum(-1))]
-    begin = (
-        int(np.argmax(activity[TRIAL_ROWS:] - activity[:-TRIAL_ROWS]))
-        if len(batch.y) > TRIAL_ROWS
-        else 0
-    )
-    return slice(begin, begin + TRIAL_ROWS)
-
-
-def _searched(model: GPSSM, batch: Batch) -> GPSSM:
-    candidates = candidate_states(model, batch)
-    if len(candidates) == 1 and model.state_dim + batch.drive.shape[1] <= 2:
-        # Nothing is hidden, and Z covers a plane, so only the lengthscales are in question.
-        plain = settled(model, batch, candidates[0])
-        short = _wiggly(plain)
-        return short if 2 * step_error(short, batch) < step_error(plain, batch) else plain
-    stretch = _busiest_stretch(batch)
-    rows = batch.rows(stretch)
-    rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))
-    linear = [states[stretch] for states in candidates]
-    report("training starts on long forecasts")
-    paths = [shot_states(rows, states) for states in linear] + linear[:2]
-    # Trials need closed-form expectations, so a Matérn kernel borrows the smooth one's start.
-    smooth = model.replace(kernel="se")
-    entrants = [settled(smooth, rows, states) for states in paths]
-    entrants.append(_wiggly(settled(smooth, rows, linear[0])))
-    return best_start(entrants, rows).replace(kernel=model.kernel)
-
-
-def _wiggly(model: GPSSM) -> GPSSM:
-    """With short lengthscales. From long ones, an f that turns many times looks like noise."""
-    assert model.start
-    short = {"lengthscale": SHORTER * model.start.sites["lengthscale"]}
-    return model.replace(start=model.start._replace(sites=model.start.sites | short))
-
-
+@in_float64
 def check_model(model: GPSSM, sequences: list[Series]) -> None:
     """Raise at once if this model cannot be fitted to these data."""
-    if not isinstance(model, GPSSM):
-        raise TypeError(
-            f"model must be a GPSSM, not {type(model).__name__}. Fix values by priors=."
-        )
     if model.unsaved_priors:
         names = ", ".join(model.unsaved_priors)
         raise ValueError(f"The priors on {names} were not saved. Build the model again to refit.")
     check_trainable(sequences)
-    rows = sum(map(len, sequences))
+    rows, size, count = sum(map(len, sequences)), model.state_dim, model.num_inducing
     if rows - len(sequences) < 2:
         raise ValueError("The data hold fewer than two steps from one row to the next.")
-    model = model.prepare(sequences[0][:1])[0]
-    size, count = model.state_dim, model.num_inducing
+    inputs = len(sequences[0].input_names)
+    if (width := size + inputs * (model.input_lags + 1)) > WIDEST:
+        raise ValueError(
+            f"With {inputs} inputs and input_lags={model.input_lags}, f would have {width:,} "
+            f"arguments, and it takes at most {WIDEST}. Use fewer lags or inputs."
+        )
     check_memory(
         f"{rows:,} rows with {size} states and {count} inducing inputs",
-        8 * size * (rows * (40 * size + 6 * count) + 10 * size * count**2),
+        8
+        * size
+        * (rows * (40 * size + 6 * count + 8 * width) + (10 * size + 4 * width) * count**2),
     )
-    with jax.enable_x64(True):
-        jax.eval_shape(
-            lambda model: [site.units for site in model.hyperparameters().values()], model
-        )
-        if callable(model.mean):
-            inputs = sequences[0].u.shape[1] * (model.input_lags + 1)
-            result = jax.eval_shape(model.mean, np.zeros(size), np.zeros(inputs))
-            if (shape := getattr(result, "shape", None)) != (size,):
-                raise ValueError(
-                    f"mean(x, u) must return an array of shape ({size},), not {shape}."
-                )
+    model = with_likelihood(model, sequences).prepare([series[:1] for series in sequences])[0]
+    model.check_sequences(len(sequences))
+    model.sites()
+    check_code(model)
+    check_support(model, sequences)
 
 
 @in_float64
 def bind(model: GPSSM, data: Data, *, start: Any = None) -> GPSSM:
-    """The model with its scaling, inducing inputs, linear mean and first-state prior settled.
+    """The model with its scaling, inducing inputs, "auto" choices and starts settled.
 
-    Several starts for the states are tried, and the one that forecasts the training data best is
-    kept. `start` gives (time, state) states of your own instead, in the data's units, with the
-    sequences end to end. The result depends on no seed.
+    Several starts for the states are tried. The one that forecasts the training data best leads,
+    and the others are its `rivals`. `start` gives (time, state) states of your own instead, in the
+    data's units, with the sequences end to end. The result depends on no seed.
     """
-    sequences = as_sequences(data)
-    check_model(model.replace(binding=None) if isinstance(model, GPSSM) else model, sequences)
-    model, batch = scaled(model, sequences).prepare(sequences)
+    model, sequences = as_model(model).replace(binding=None), as_sequences(data)
+    check_model(model, sequences)
+    model = scaled(model, sequences)
+    training = training_rows(model, sequences)
     if start is not None:
         start = points(start, model.state_dim, "start")
-        if len(start) != batch.length:
-            raise ValueError(f"start has {len(start)} rows, but the data have {batch.length}.")
-    elif callable(model.mean) or _fixed_readout(model):
-        start = _states_with_meaning(model, batch)
-    else:
-        return _searched(model, batch)
-    return _started_at(model, batch, start)
+        if len(start) != (rows := training.batch.length):
+            raise ValueError(f"start has {len(start)} rows, but the data have {rows}.")
+        return at_states(model, training, start)
+    entrants, training = proposals(model, training)
+    if len(entrants) > 1:
+        return ranked(entrants, training.batch)
+    # A regression on the states gives a start for the GP and the noises, but for no other site.
+    others = any(site.role in ("mean", "likelihood") for site in model.sites().values())
+    plain = model.likelihood == "gaussian" and not others
+    return entrants[0] if plain else polished(entrants[0], training.batch)
 
 
-def _started_at(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
-    model, standardised = in_units_of(model, states)
-    return settled(model, batch, standardised)
+def with_start(model: GPSSM, sequences: list[Series]) -> GPSSM:
+    """A model whose constants are settled, with a plain start if it has none, as under SBC."""
+    if model.start:
+        return model
+    training = training_rows(model, sequences)
+    states = delay_states(training.signals, model.state_dim)
+    return model.replace(start=start_at(model, training, states))

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.inference.chain import Moments
 from gpssm_ppl.inference.gaussian_filter import exact_moments, run_filter, smooth
-from gpssm_ppl.inference.starting import delay_states
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import Conditional, Gaussian, StateSpace
-from gpssm_ppl.numerics.optimise import PATIENCE
+from gpssm_ppl.numerics.chain import Moments
+from gpssm_ppl.numerics.optimise import has_settled
 from gpssm_ppl.numerics.progress import report
 from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.starts.constants import stabilised
+from gpssm_ppl.starts.lags import delay_states
 from gpssm_ppl.starts.subspace import most_lags, principal_components, subspace_states
 
-TOLERANCE = 1e-3  # nats a time step, over PATIENCE iterations
+TOLERANCE = 1e-3  # nats a time step, over 20 iterations
 FLOOR = 1e-10  # on noise variances
 
 
@@ -90,7 +90,7 @@ def _em(batch: Batch, states: np.ndarray, iterations: int) -> tuple[LinearModel,
         model = _maximisation(padded, q)
         trace.append(log_likelihood)
         report(f"iteration {iteration + 1}, log-likelihood {log_likelihood:.1f}")
-        if iteration >= PATIENCE and trace[-1] - trace[-PATIENCE - 1] < TOLERANCE * len(states):
+        if has_settled(trace, TOLERANCE * len(states)):
             return model, np.array(trace), True
     return model, np.array(trace), False
 

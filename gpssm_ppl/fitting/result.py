@@ -1,8 +1,7 @@
 """A fitted model, as users hold it. Everything here is in the data's units."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +14,19 @@ from gpssm_ppl.data.limits import check_count, check_memory, check_seed
 from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.fitting import arguments, summaries
 from gpssm_ppl.inference.posterior import Posterior
-from gpssm_ppl.inference.smoothers import SMOOTHERS
+from gpssm_ppl.inference.smoothers import smoothed_draws
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.models.support import check_support
 from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.prediction import recalibration
+from gpssm_ppl.prediction.extrapolation import leave_range
 from gpssm_ppl.prediction.filtering import filtered_draws
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.forecaster import Forecaster
 from gpssm_ppl.prediction.functions import function_draws
+from gpssm_ppl.prediction.pool import Pool
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -32,12 +34,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Fit:
-    """One backend's posterior, and the data that it came from."""
+    """One backend's posterior from each of several starts, and the data that they came from.
+
+    Forecasts and simulations are of the whole pool. States, f and the sites are the lead's, since
+    members do not share their hidden coordinates.
+    """
 
     backend: str
-    posterior: Posterior
+    posterior: Posterior  # the lead's
     data: tuple[Series, ...]
     seconds: float
+    others: tuple[Posterior, ...] = ()
+    weights: tuple[float, ...] = (1.0,)
+    options: dict[str, Any] = field(default_factory=dict)  # the backend's
+
+    @property
+    def members(self) -> list["Fit"]:
+        """A fit for each start in the pool, the lead first."""
+        share = self.seconds / len(self.weights)
+        posteriors = self.posterior, *self.others
+        return [Fit(self.backend, p, self.data, share, options=self.options) for p in posteriors]
 
     @property
     def model(self) -> GPSSM:
@@ -69,25 +85,24 @@ class Fit:
         method: str = "sample",
         draws: int = 1000,
         seed: int = 0,
-        recalibrate: bool = False,
+        recalibrate: bool | str = "auto",
     ) -> Forecast:
         """The `horizon` rows that follow `history`, which is the training series unless given.
 
-        Row t of `inputs` belongs to row t of the forecast, and so first affects row t + 1.
-        `method` is "sample" (one draw of f along each trajectory), "moments" (moment matching)
-        or "bound" (Cundy's rule, which is too narrow by construction). With `recalibrate`, each
-        step is widened or narrowed by the errors of backtests on the end of the history.
+        Row t of `inputs` belongs to row t of the forecast, and so first affects row t + 1 unless
+        the model has feedthrough. `method` is "sample" (one draw of f along each trajectory),
+        "moments" (moment matching) or "bound" (Cundy's rule, which is too narrow by construction).
+        With `recalibrate=True`, each step is widened or narrowed by the errors of backtests on the
+        end of the history. "auto" does that to sampled forecasts where the errors clearly call for it.
         """
+        if recalibrate not in (True, False, "auto"):
+            raise ValueError(f"recalibrate must be True, False or 'auto', not {recalibrate!r}.")
         history = self._one_series(history, "history")
         horizon = check_count("horizon", horizon)
         future = arguments.future_inputs(inputs, history, horizon)
-        forecaster = Forecaster(self.posterior, method, draws, check_seed(seed))
-        if recalibrate:
-            return recalibration.recalibrated_forecast(forecaster, history, future)
-        forecast, one_step_pits = forecaster.forecast(history, future)
-        if failure := recalibration.interval_failure(one_step_pits, history.output_names):
-            warnings.warn(failure, recalibration.CalibrationWarning, stacklevel=3)
-        return forecast
+        forecaster = self._forecaster(method, draws, seed, np.vstack([history.u, future]))
+        trained = self._trained_rows(history)
+        return recalibration.forecast(forecaster, history, future, recalibrate, trained)
 
     def rolling_forecasts(
         self,
@@ -98,14 +113,18 @@ class Fit:
         method: str = "sample",
         draws: int = 1000,
         seed: int = 0,
+        joint: bool = True,
     ) -> Iterator[Forecast]:
-        """For each origin, a forecast of `data[origin : origin + horizon]` from the rows before."""
+        """For each origin, a forecast of `data[origin : origin + horizon]` from the rows before.
+
+        They are never recalibrated. `joint=False` leaves out their `joint_log_density`.
+        """
         data = self._one_series(data, "data")
         origins = [int(origin) for origin in origins]
         if not origins or min(origins) < 1 or max(origins) >= len(data):
             raise ValueError(f"origins must be row numbers from 1 to {len(data) - 1}.")
-        forecaster = in_float64(Forecaster)(self.posterior, method, draws, check_seed(seed))
-        forecasts = forecaster.rolling(data, origins, check_count("horizon", horizon))
+        forecaster = in_float64(self._forecaster)(method, draws, seed, data.u)
+        forecasts = forecaster.rolling(data, origins, check_count("horizon", horizon), joint)
         return (in_float64(next)(forecasts) for _ in origins)
 
     @in_float64
@@ -118,16 +137,18 @@ class Fit:
         """
         like = self.data[0]
         u, index = arguments.simulation_inputs(inputs, like)
-        forecaster = Forecaster(self.posterior, "sample", draws, check_seed(seed))
-        states = jax.device_get(forecaster.systems.initial)
+        size = self.model.state_dim
+        # A given state is in the lead's coordinates, which the other members do not share.
+        fit = self if initial_state is None else self.members[0]
+        forecaster = fit._forecaster("sample", draws, seed, u)
+        mean, cov = map(np.array, forecaster.systems.initial)
         if initial_state is not None:
-            x = arguments.points(
-                np.reshape(initial_state, (1, -1)), self.model.state_dim, "initial_state"
-            )
-            mean = self.model.binding.scaling.x.standardise(x) + 0 * states.mean
-            states = Gaussian(mean, 0 * states.cov)
-        samples, mean, sd = forecaster.run(states, forecaster.drives(u), 0, at_first=True)
-        return Forecast(samples, mean, sd, index, like.output_names)
+            x = arguments.points(np.reshape(initial_state, (1, -1)), size, "initial_state")
+            mean[:, :size], cov[:, :size] = self.model.binding.scaling.x.standardise(x), 0.0
+        rows = self.model.prepare(Series(np.full((len(u), len(like.output_names)), np.nan), u))[1]
+        rng = np.random.default_rng([seed, 0])
+        paths = forecaster.paths_from(Gaussian(mean, cov), rng)
+        return forecaster.run(paths, rows, rng, index, like, at_first=True)
 
     @in_float64
     def states(self, data: Data | None = None, *, draws: int = 200, seed: int = 0) -> np.ndarray:
@@ -139,7 +160,7 @@ class Fit:
             return self.posterior.states.reshape(-1, *self.posterior.states.shape[2:])
         batch = self._batch(data, draws).padded()
         key = jax.random.key(check_seed(seed))
-        paths = SMOOTHERS[self.posterior.smoother](self.posterior, batch, draws, key)
+        paths = smoothed_draws(self.posterior, batch, draws, key)
         if not np.isfinite(paths).all():
             raise FloatingPointError("The smoother diverged: the model explodes on these data.")
         return self.model.binding.scaling.x.restore(paths)
@@ -148,10 +169,10 @@ class Fit:
     def filter(self, data: Data | None = None, *, draws: int = 200, seed: int = 0) -> np.ndarray:
         """(draw, time, state) draws of each state, given only the outputs up to its time."""
         batch = self._batch(self.data if data is None else data, draws)
-        forecaster = Forecaster(self.posterior, "sample", 1000, check_seed(seed))
+        forecaster = Forecaster(Pool((self.posterior,)), "sample", 1000, check_seed(seed))
         rng = np.random.default_rng([seed, 0])
         paths = filtered_draws(forecaster.rule, forecaster.systems, batch, draws, rng)
-        return self.model.binding.scaling.x.restore(paths)
+        return self.model.binding.scaling.x.restore(paths[..., : self.model.state_dim])
 
     @in_float64
     def transition(self, x: Any, u: Any = None, *, draws: int = 1000, seed: int = 0) -> np.ndarray:
@@ -172,8 +193,8 @@ class Fit:
 
     @in_float64
     def summary(self) -> pd.DataFrame:
-        """The noises, with 90% intervals where they were sampled, and √B beside √Q."""
-        return summaries.noise_table(self.posterior, self.data)
+        """The noises and other sites of note, with 90% intervals where they were sampled."""
+        return summaries.site_table(self.posterior, self.data)
 
     @in_float64
     def dependencies(self) -> pd.DataFrame:
@@ -183,7 +204,19 @@ class Fit:
     @in_float64
     def to_arviz(self) -> "xr.DataTree":
         """The posterior, its sampler statistics and the data, for ArviZ."""
-        return summaries.arviz_tree(self.backend, self.posterior, self.data)
+        from gpssm_ppl.fitting.arviz_tree import arviz_tree  # ArviZ is slow to import
+
+        return arviz_tree(self.backend, self.posterior, self.data)
+
+    def update(self, new_rows: Data, *, seed: int = 0) -> "Fit":
+        """A new fit that has also learned from rows that continue this one's data.
+
+        Each member goes on from where it stands, with the same scaling. With several sequences,
+        give the rows of each in the same order, or name those that have any.
+        """
+        from gpssm_ppl.fitting.update import update  # which needs this class
+
+        return update(self, new_rows, seed)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a netCDF file that `load` reads. It holds the training data too."""
@@ -204,16 +237,39 @@ class Fit:
         rows = sum(map(len, self.data))
         line = f"Fit by {self.backend} to {rows} rows: {status}{effort}, {self.seconds:.1f} s"
         why = self.diagnostics.get("stopped")
-        return f"{line}\n(It stopped because {why}.)" if why else line
+        lines = [line, f"(It stopped because {why}.)" * bool(why), summaries.choices(self.model)]
+        if tried := self.diagnostics.get("starts"):
+            failed = self.diagnostics["starts_failed"]
+            lines.append(f"It pools {len(self.weights)} of {tried} starts; {failed} failed.")
+        return "\n".join(filter(None, lines))
+
+    def _forecaster(self, method: str, draws: int, seed: int, inputs: np.ndarray) -> Forecaster:
+        doubted = self.model.prepare(self.data)[1] if leave_range(self.data, inputs) else None
+        pool = Pool((self.posterior, *self.others), self.weights)
+        return Forecaster(pool, method, draws, check_seed(seed), doubted)
+
+    def _trained_rows(self, history: Series) -> np.ndarray:
+        """Which of the history's rows were also in the training data."""
+        trained = np.zeros(len(history), bool)
+        for series in self.data:
+            rows = series.index.get_indexer(history.index)
+            same = np.isclose(series.y[rows], history.y, rtol=1e-6, atol=0, equal_nan=True).all(-1)
+            trained |= (rows >= 0) & same[rows >= 0].all()
+        return trained
 
     def _one_series(self, data: Data | None, name: str) -> Series:
         sequences = as_sequences(self.data if data is None else data)
         if len(sequences) > 1:
             raise ValueError(f"{name} must be one Series: say which of the sequences to continue.")
-        return arguments.with_columns_of(sequences[0], self.data[0])
+        return self._like_training(sequences)[0]
+
+    def _like_training(self, data: Data) -> list[Series]:
+        sequences = [arguments.with_columns_of(s, self.data[0]) for s in as_sequences(data)]
+        check_support(self.model, sequences)
+        return sequences
 
     def _batch(self, data: Data, draws: int) -> Batch:
-        sequences = [arguments.with_columns_of(s, self.data[0]) for s in as_sequences(data)]
+        sequences = self._like_training(data)
         rows = sum(map(len, sequences))
         entries = check_count("draws", draws) * rows * self.model.state_dim
         check_memory(f"{draws:,} draws of {rows:,} states", 24 * entries)

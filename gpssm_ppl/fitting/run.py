@@ -1,22 +1,26 @@
-"""`fit`: check, bind, and run one backend."""
+"""`fit`: check, bind, and run one backend from each start."""
 
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from gpssm_ppl.data.limits import check_seed
-from gpssm_ppl.data.series import Data, as_sequences
+from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.fitting.baselines import BASELINES
-from gpssm_ppl.fitting.bind import bind, check_model
+from gpssm_ppl.fitting.bind import as_model, bind, check_model, with_start
 from gpssm_ppl.fitting.result import Fit
-from gpssm_ppl.inference.posterior import Posterior, require_closed_form
-from gpssm_ppl.inference.registry import BACKENDS, Backend
+from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.inference.registry import BACKENDS, DEFAULT, Backend
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.numerics.progress import within
 from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.starts.trials import starting_at_its_end
+from gpssm_ppl.starts.weights import weighed
 
 
 class ConvergenceWarning(UserWarning):
@@ -34,36 +38,83 @@ def method_named(name: str) -> Backend:
 def check_fit(
     model: GPSSM, data: Data, backend: str, seed: int = 0, options: Mapping[str, Any] | None = None
 ) -> None:
-    """Raise at once whatever `fit` would refuse."""
-    method = method_named(backend)
-    method.check_options(backend, options or {})
+    """Raise at once whatever `fit` would refuse. `options` may hold `starts`."""
+    options = dict(options or {})
+    starts = options.pop("starts", None)
+    if starts is not None and (type(starts) is not int or starts < 1):
+        raise ValueError(f"starts must be a whole number from 1 up, not {starts!r}.")
+    method_named(backend).check_options(backend, options)
     check_seed(seed)
-    check_model(model, as_sequences(data))
-    if method.closed_form:
-        require_closed_form(model, f"The {backend} backend")
+    check_model(as_model(model), as_sequences(data))
 
 
 @in_float64
-def fit(model: GPSSM, data: Data, backend: str, *, seed: int = 0, **options: Any) -> Fit:
+def fit(
+    model: GPSSM,
+    data: Data,
+    backend: str = DEFAULT,
+    *,
+    starts: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Fit:
     """Fit `model` to a Series, or a list of them, with the backend or baseline of that name.
 
-    Further keywords are the backend's options. An unbound model is bound to the data first.
+    It runs from at most `starts` of the model's starts, and pools the results. By default that is
+    all of them, or the lead alone for samplers and backends of your own. Further keywords are the
+    backend's options. An unbound model is bound to the data first.
     """
-    check_fit(model, data, backend, seed, options)
-    began, sequences = time.perf_counter(), as_sequences(data)
-    if backend not in BASELINES and not model.binding:
-        model = bind(model, sequences)
-    posterior = method_named(backend).run(model, sequences, jax.random.key(seed), **options)
+    check_fit(model, data, backend, seed, options | {"starts": starts})
+    began, model, sequences = time.perf_counter(), as_model(model), as_sequences(data)
+    models = [model]
+    if backend not in BASELINES:
+        model = with_start(model, sequences) if model.binding else bind(model, sequences)
+        rivals = [rival.replace(priors=model.priors) for rival in model.rivals]
+        models = [model, *rivals][: starts or (None if method_named(backend).pools else 1)]
+    fitted = fit_from(models, sequences, backend, seed, options)
+    return replace(fitted, seconds=time.perf_counter() - began)
+
+
+def fit_from(
+    models: Sequence[GPSSM], sequences: list[Series], backend: str, seed: int, options: dict
+) -> Fit:
+    """The pool of a backend's runs from these starts. One that fails is dropped, unless all do."""
+    posteriors, errors = [], []
+    for place, model in enumerate(models):
+        key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
+        try:
+            with within(f"start {place + 1} of {len(models)}, " * (len(models) > 1)):
+                posteriors.append(_run(backend, model, sequences, key, options))
+        except FloatingPointError as error:
+            errors.append(error)
+    if not posteriors:
+        raise errors[0]
+    members, weights = weighed(posteriors, sequences)
+    lead = members[0]
+    if len(models) > 1:
+        counts = {
+            "starts": len(models),
+            "starts_failed": len(errors),
+            "starts_pooled": len(members),
+        }
+        lead = replace(lead, diagnostics=lead.diagnostics | counts)
+    fitted = Fit(backend, lead, tuple(sequences), 0.0, members[1:], weights, options)
+    if not fitted.converged:
+        why = lead.diagnostics.get("stopped", f"it stopped at {lead.iterations} iterations")
+        warnings.warn(
+            f"The {backend} fit did not converge: {why}.", ConvergenceWarning, stacklevel=4
+        )
+    return fitted
+
+
+def _run(backend: str, model: GPSSM, sequences: list[Series], key: Any, options: dict) -> Posterior:
+    posterior = method_named(backend).run(model, sequences, key, **options)
     if not isinstance(posterior, Posterior):
         raise TypeError(f"The backend {backend!r} must return a Posterior, not {type(posterior)}.")
     for name, values in (posterior.sites | {"x": posterior.states}).items():
         if not np.isfinite(values).all():
             raise FloatingPointError(f"The {backend} fit failed: its {name!r} is not finite.")
-    if not posterior.converged:
-        why = posterior.diagnostics.get(
-            "stopped", f"it stopped at {posterior.iterations} iterations"
-        )
-        warnings.warn(
-            f"The {backend} fit did not converge: {why}.", ConvergenceWarning, stacklevel=3
-        )
-    return Fit(backend, posterior, tuple(sequences), time.perf_counter() - began)
+    if backend in BASELINES:
+        return posterior
+    batch = posterior.model.prepare(sequences)[1]
+    return replace(posterior, model=starting_at_its_end(posterior, batch))

@@ -1,12 +1,14 @@
 """Fits as netCDF files. Loading reads numbers and text, and runs no code from the file.
 
 The root's `format_version` names the layout. The variable `description` holds JSON for the whole
-fit, in which {"array": name} stands for a variable of the file.
+fit, in which {"array": [start, shape, type]} stands for a stretch of the variable `numbers`.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from datetime import timezone
 from pathlib import Path
@@ -26,29 +28,32 @@ from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.models.batch import Scaling, Units
 from gpssm_ppl.models.binding import Affine, Binding, Start
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.sites import input_units
 from gpssm_ppl.models.state_space import Gaussian
 from gpssm_ppl.numerics.runtime import in_float64
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORDS = {kind.__name__: kind for kind in (Binding, Scaling, Units, Affine, Gaussian, Start)}
 OWN_FUNCTION = "own function"
 
 
-def _encode(value: Any, arrays: dict[str, np.ndarray], name: str) -> Any:
-    """JSON for `value`, with its arrays moved to `arrays` under names that follow their place."""
+def _encode(value: Any, numbers: bytearray) -> Any:
+    """JSON for `value`. Its arrays go end to end in `numbers`: each further variable would slow
+    netCDF down, and a pool has hundreds.
+    """
     if type(value).__name__ in RECORDS:
-        return {"record": type(value).__name__, "fields": _encode(value._asdict(), arrays, name)}
+        return {"record": type(value).__name__, "fields": _encode(value._asdict(), numbers)}
     if isinstance(value, dict):
-        return {"dict": {k: _encode(v, arrays, f"{name}.{k}") for k, v in value.items()}}
+        return {"dict": {key: _encode(item, numbers) for key, item in value.items()}}
     if isinstance(value, list | tuple):
-        return [_encode(item, arrays, f"{name}.{place}") for place, item in enumerate(value)]
+        return [_encode(item, numbers) for item in value]
     if not hasattr(value, "shape"):
         return value
     if not value.shape:
         return value.item()
-    name = name.replace("/", "_") + "_" * (name in arrays)
-    arrays[name] = np.asarray(value)
-    return {"array": name}
+    start, array = len(numbers), np.asarray(value)
+    numbers += array.tobytes()
+    return {"array": [start, array.shape, array.dtype.str]}
 
 
 def _decode(value: Any, arrays: xr.Dataset) -> Any:
@@ -57,7 +62,10 @@ def _decode(value: Any, arrays: xr.Dataset) -> Any:
             return RECORDS[kind](**_decode(content, arrays))
         case {"dict": content}:
             return {key: _decode(item, arrays) for key, item in content.items()}
-        case {"array": name}:
+        case {"array": [start, shape, kind]}:  # NumPy refuses to read objects from bytes
+            numbers = arrays["numbers"].to_numpy()
+            return np.frombuffer(numbers, kind, math.prod(shape), start).reshape(shape).copy()
+        case {"array": name}:  # version 1 gave each array a variable
             return arrays[name].to_numpy()
         case list():
             return [_decode(item, arrays) for item in value]
@@ -170,67 +178,112 @@ def _rebuild_prior(described: Any) -> Any:
     return kind(**arguments)
 
 
-def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
-    model, arrays = fit.model, {}  # type: ignore[var-annotated]
-    content = {
-        "backend": fit.backend,
-        "seconds": fit.seconds,
-        "data": _describe_data(fit.data),
-        "settings": model.settings | ({"mean": OWN_FUNCTION} if callable(model.mean) else {}),
+def _describe_member(posterior: Posterior) -> dict[str, Any]:
+    model = posterior.model
+    return {
+        "settings": model.settings | dict.fromkeys(model.code, OWN_FUNCTION),
         "priors": {name: _describe_prior(prior) for name, prior in model.priors.items()},
         "unsaved_priors": model.unsaved_priors,
+        "code": {role: code.behaviour() for role, code in model.code.items()},
         "binding": model.binding,
         "start": model.start,
-        "posterior": {f.name: getattr(fit.posterior, f.name) for f in fields(Posterior)[1:]},
+        "posterior": {f.name: getattr(posterior, f.name) for f in fields(Posterior)[1:]},
     }
-    description = json.dumps(_encode(content, arrays, "fit"), default=str)
-    arrays["description"] = np.frombuffer(description.encode(), np.uint8)
-    variables = {name: ([f"{name}:{i}" for i in range(a.ndim)], a) for name, a in arrays.items()}
+
+
+def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
+    content = {
+        "backend": fit.backend,
+        "options": fit.options,
+        "seconds": fit.seconds,
+        "data": _describe_data(fit.data),
+        "weights": fit.weights,
+        "members": [_describe_member(member) for member in (fit.posterior, *fit.others)],
+    }
+    numbers = bytearray()
+    description = json.dumps(_encode(content, numbers), default=str).encode()
+    parts = {"description": description, "numbers": numbers}
+    variables = {
+        name: (f"{name}_byte", np.frombuffer(part, np.uint8)) for name, part in parts.items()
+    }
     attrs = {"format_version": FORMAT_VERSION, "written_by": f"gpssm_ppl {__version__}"}
     with atomic_path(path, overwrite) as temporary:
-        dataset = xr.Dataset(variables, attrs=attrs)
         # Checksums make a damaged array an error on loading, and not a wrong number.
-        checked = {name: {"fletcher32": True} for name, array in arrays.items() if array.size}
-        dataset.to_netcdf(temporary, engine="h5netcdf", encoding=checked)
+        checked = {name: {"fletcher32": True} for name in parts}
+        xr.Dataset(variables, attrs=attrs).to_netcdf(temporary, engine="h5netcdf", encoding=checked)
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It held one member, whose likelihood was Gaussian and whose linear mean was its binding's."""
+    content["settings"] |= {"likelihood": "gaussian", "feedthrough": False}
+    if content["settings"]["mean"] == "linear" and (start := content["start"]):
+        binding, lags = content["binding"], content["settings"]["input_lags"]
+        states, inputs = binding.scaling.x, input_units(binding.scaling, lags)
+        matrix = binding.mean.matrix * states.scale[:, None] / np.r_[states.scale, inputs.scale]
+        start.sites.update(mean_matrix=matrix, mean_offset=states.restore(binding.mean.offset))
+    return content | {"options": {}, "weights": [1.0], "members": [content | {"code": {}}]}
 
 
 @in_float64
-def load(path: FilePath, *, mean: Callable | None = None) -> Fit:
-    """Read a saved fit. Code is never saved, so pass `mean` again if the model had its own."""
+def load(
+    path: FilePath, *, mean: Callable | None = None, likelihood: Callable | None = None
+) -> Fit:
+    """Read a saved fit. Code is never saved, so pass again any `mean` or `likelihood` of your own."""
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no fit file {path}.")
-    damaged = f"{path} is damaged, or is not a fit saved by gpssm_ppl"
-    try:
+    with _blaming(path):
         dataset = xr.load_dataset(path, engine="h5netcdf")
         version = int(dataset.attrs["format_version"])
-        if version <= FORMAT_VERSION:
-            content = _decode(json.loads(dataset["description"].to_numpy().tobytes()), dataset)
-            needs_mean = content["settings"]["mean"] == OWN_FUNCTION
-            if needs_mean == callable(mean):
-                return _rebuild(content, mean)
-    except (OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{damaged} ({error}).") from error
     if version > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, from a newer gpssm_ppl. This one reads up to "
             f"version {FORMAT_VERSION}: upgrade it."
         )
-    if needs_mean:
-        raise ValueError(f"The model in {path} had its own mean function: pass it as mean=.")
-    raise ValueError(f"The model in {path} has a built-in mean, so leave out mean=.")
+    given = {"mean": mean, "likelihood": likelihood}
+    with _blaming(path):
+        content = _decode(json.loads(dataset["description"].to_numpy().tobytes()), dataset)
+        content = _from_version_1(content) if version == 1 else content
+        needed = [role for role in given if content["members"][0]["settings"][role] == OWN_FUNCTION]
+    for role, function in given.items():
+        if role in needed and not callable(function):
+            raise ValueError(
+                f"The model in {path} had its own {role} function: pass it as {role}=."
+            )
+        if role not in needed and function is not None:
+            raise ValueError(f"The model in {path} has a built-in {role}, so leave out {role}=.")
+    with _blaming(path):
+        functions = {role: given[role] for role in needed}
+        lead, *others = (_rebuild_member(member, functions) for member in content["members"])
+        data = tuple(_rebuild_data(**content["data"]))
+        rest = content["seconds"], tuple(others), tuple(content["weights"]), content["options"]
+    for role, then in content["members"][0]["code"].items():
+        now = lead.model.code[role].behaviour()
+        if now.keys() != then.keys() or not all(_alike(now[key], then[key]) for key in now):
+            raise ValueError(f"This {role} function is not the one that {path} was fitted with.")
+    return Fit(content["backend"], lead, data, *rest)
 
 
-def _rebuild(content: dict[str, Any], mean: Callable | None) -> Fit:
-    priors, unsaved = {}, list(content["unsaved_priors"])
-    for name, described in content["priors"].items():
+def _alike(now: np.ndarray, then: np.ndarray) -> bool:
+    return now.shape == then.shape and np.allclose(now, then, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not a fit saved by gpssm_ppl ({error})."
+        ) from error
+
+
+def _rebuild_member(member: dict[str, Any], functions: dict[str, Any]) -> Posterior:
+    priors, unsaved = {}, list(member["unsaved_priors"])
+    for name, described in member["priors"].items():
         try:
             priors[name] = _rebuild_prior(described)
         except (TypeError, ValueError):  # a prior made of code: prediction does not need it
             unsaved.append(name)
-    model = GPSSM(**content["settings"] | ({"mean": mean} if mean else {}), priors=priors)
-    model = model.replace(
-        binding=content["binding"], start=content["start"], unsaved_priors=tuple(unsaved)
-    )
-    data = tuple(_rebuild_data(**content["data"]))
-    posterior = Posterior(model, **content["posterior"])
-    return Fit(content["backend"], posterior, data, content["seconds"])
+    model = GPSSM(**member["settings"] | functions, priors=priors).bound_to(member["binding"])
+    model = model.replace(start=member["start"], unsaved_priors=tuple(unsaved))
+    return Posterior(model, **member["posterior"])

@@ -8,6 +8,7 @@ import pandas as pd
 
 from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Data, Series, as_sequences
+from gpssm_ppl.fitting.bind import as_model
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.fitting.run import check_fit, fit
 from gpssm_ppl.models.gpssm import GPSSM
@@ -35,14 +36,14 @@ def _held_out(fitted: Fit, cuts: list[tuple[Series, int]], seed: int) -> dict[st
     for series, cut in cuts:
         count = -(-ORIGINS // len(cuts))
         origins = np.unique(np.linspace(cut, len(series), count, endpoint=False).astype(int))
-        forecasts = fitted.rolling_forecasts(series, list(origins), HORIZON, seed=seed)
+        forecasts = fitted.rolling_forecasts(series, list(origins), HORIZON, seed=seed, joint=False)
         for origin, forecast in zip(origins, forecasts, strict=True):
             y = series.y[origin : origin + HORIZON]
             squares.append(pd.DataFrame(((y - forecast.mean) / spread) ** 2).mean(axis=1))
             nlls.append(-forecast.log_density(y).ravel())
     by_horizon = pd.concat(squares, axis=1).mean(axis=1).dropna().to_numpy()
     return {
-        "held_out_error": typical_error(by_horizon),
+        "held_out_error": typical_error(by_horizon**0.5),
         "held_out_nll": np.nanmean(np.concatenate(nlls)),
     }
 
@@ -57,7 +58,7 @@ def choose_state_dim(
     used: it rewards one-step prediction. It is the variational backend's, so Matérn kernels are
     replaced by "se" for the choice.
     """
-    sequences = as_sequences(data)
+    model, sequences = as_model(model), as_sequences(data)
     cuts = [(series, max(len(series) * 3 // 4, 1)) for series in sequences]
     train = [series[:cut] for series, cut in cuts]
     if sum(np.isfinite(series.y[cut:]).any(-1).sum() for series, cut in cuts) < 5:

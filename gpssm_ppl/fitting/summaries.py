@@ -1,7 +1,6 @@
-"""Labelled views of a posterior: tables, and the tree that ArviZ reads."""
+"""Labelled tables of a posterior."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -9,28 +8,10 @@ import pandas as pd
 
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.state_space import step_inputs
 from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.prediction.functions import predict_all
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-DIMS = {
-    "x": ["time", "state"],
-    "y": ["time", "output"],
-    "u": ["time", "input"],
-    "v": ["state", "inducing"],
-    "lengthscale": ["state", "argument"],
-    "signal_sd": ["state"],
-    "process_noise": ["state"],
-    "observation_noise": ["output"],
-    "observation_correlation": ["output", "other_output"],
-    "emission_matrix": ["output", "state"],
-    "emission_offset": ["output"],
-    "emission_v": ["output", "inducing"],
-    "emission_lengthscale": ["output", "state"],
-    "emission_signal_sd": ["output"],
-}
 
 
 def labels(posterior: Posterior, data: Sequence[Series]) -> dict[str, list[str]]:
@@ -38,7 +19,11 @@ def labels(posterior: Posterior, data: Sequence[Series]) -> dict[str, list[str]]
     model, like = posterior.model, data[0]
     states = [f"x{index}" for index in range(model.state_dim)]
     lags = [""] + [f"[-{lag}]" for lag in range(1, model.input_lags + 1)]
+    sequences = [str(place if s.name is None else s.name) for place, s in enumerate(data)]
     return {
+        "sequence": sequences
+        if len(set(sequences)) == len(data)
+        else list(map(str, range(len(data)))),
         "state": states,
         "output": list(like.output_names),
         "other_output": list(like.output_names),
@@ -51,27 +36,53 @@ def _visited(posterior: Posterior, data: Sequence[Series], most: int = 256) -> n
     """Standardised arguments of f along one draw of the training states."""
     batch = posterior.model.prepare(data)[1]
     states = posterior.model.binding.scaling.x.standardise(posterior.states[0, 0])
-    points = np.hstack([np.roll(states, 1, 0), batch.drive])[~batch.first]
+    points = step_inputs(states, batch)[~batch.first]
     return points[np.linspace(0, len(points) - 1, min(most, len(points))).astype(int)]
 
 
-def noise_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFrame:
+def scalars(
+    name: str, dims: Sequence[str], draws: np.ndarray, names: dict[str, list[str]]
+) -> dict[str, np.ndarray]:
+    """The (chain, draw, ...) draws of a site, entry by entry, under labels such as `name[x0]`."""
+    draws, found = np.concatenate(draws), {}
+    for place in np.ndindex(draws.shape[1:]):
+        where = [
+            names[dim][i] if dim in names else str(i) for dim, i in zip(dims, place, strict=True)
+        ]
+        found[f"{name}[{','.join(where)}]" if where else name] = draws[:, *place]
+    return found
+
+
+def choices(model: GPSSM) -> str:
+    """What the model's "auto" settings may have chosen, in words."""
+    likelihood = getattr(model.likelihood, "__name__", model.likelihood)
+    has_inputs = len(model.binding.scaling.u.scale) > 0
+    direct = f", feedthrough: {'on' if model.feedthrough else 'off'}" * has_inputs
+    return f"Likelihood: {likelihood}{direct}."
+
+
+def site_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFrame:
     """`sparse_residual` is the root mean of B along the training states. It adds to Q."""
-    names, rows = labels(posterior, data), {}
+    names, model = labels(posterior, data), posterior.model
     systems = posterior.systems(SYSTEMS, np.random.default_rng(0))
     residual = predict_all(systems.transition, _visited(posterior, data))[1].mean(1)
-    columns = {
-        "process_noise": posterior.sites["process_noise"],
-        "sparse_residual": np.sqrt(residual) * posterior.model.binding.scaling.x.scale,
-        "observation_noise": posterior.sites["observation_noise"],
-    }
-    for site, values in columns.items():
-        along = names["output" if site == "observation_noise" else "state"]
-        for name, draws in zip(along, values.reshape(-1, len(along)).T, strict=True):
-            ends = np.quantile(draws, [0.05, 0.95]) if posterior.size > 1 else [np.nan] * 2
-            rows[f"{site}[{name}]"] = [np.median(draws), *ends]
-    table = pd.DataFrame.from_dict(rows, orient="index", columns=["sd", "5%", "95%"])
-    return table.dropna(axis=1)
+    residual = np.sqrt(residual)[None] * model.binding.scaling.x.scale
+    rows = {}
+    for name, site in model.sites().items():
+        if site.role in ("noise", "mean", "likelihood") or name in ("feedthrough", "offset_spread"):
+            rows |= scalars(name, site.dims, posterior.sites[name], names)
+        if name == "process_noise":
+            rows |= scalars("sparse_residual", site.dims, residual, names)
+    levels = {"sd": 0.5} | ({"5%": 0.05, "95%": 0.95} if posterior.size > 1 else {})
+    quantiles = [np.quantile(draws, list(levels.values())) for draws in rows.values()]
+    table = pd.DataFrame(quantiles, list(rows), list(levels))
+    table.attrs = {"likelihood": model.settings["likelihood"], "feedthrough": model.feedthrough}
+    # A noise's median is a standard deviation. Other sites' are not.
+    is_noise = table.index.str.match(r"(process_noise|sparse_residual|observation_noise)\[")
+    if not is_noise.all():
+        table.insert(0, "estimate", table["sd"])
+        table["sd"] = table["sd"].where(is_noise)
+    return table
 
 
 def dependency_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFrame:
@@ -86,7 +97,7 @@ def dependency_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFra
         KERNELS[posterior.model.kernel]((spread / transition.gp.lengthscale) ** 2)
     )
     parts = {
-        "linear": np.abs(transition.matrix[0]) * spread,
+        "linear": np.abs(transition.matrix.mean(0)) * spread,
         "nonlinear": np.median(
             transition.gp.amplitude[..., None] * np.sqrt(2 - 2 * correlation), 0
         ),
@@ -98,26 +109,3 @@ def dependency_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFra
         for kind, values in parts.items()
     }
     return pd.concat(frames, names=["part", "next state"])
-
-
-def arviz_tree(backend: str, posterior: Posterior, data: Sequence[Series]) -> "xr.DataTree":
-    """A point estimate is repeated for each draw of the states, and has one chain."""
-    from arviz_base import from_dict  # slow to import
-
-    shape = posterior.states.shape[:2]
-    sites = posterior.draw_sites(shape[0] * shape[1], np.random.default_rng(0))
-    draws = {name: values.reshape(*shape, *values.shape[1:]) for name, values in sites.items()}
-    groups: dict[str, Any] = {
-        "posterior": draws | {"x": posterior.states},
-        "observed_data": {"y": np.concatenate([series.y for series in data])},
-    }
-    if data[0].input_names:
-        groups["constant_data"] = {"u": np.concatenate([series.u for series in data])}
-    if posterior.sample_stats:
-        groups["sample_stats"] = posterior.sample_stats
-    coords: dict[str, Any] = labels(posterior, data)
-    if len(data) == 1:
-        coords["time"] = data[0].index.to_numpy()
-    tree = from_dict(groups, dims=DIMS, coords=coords)
-    tree["posterior"].attrs |= {"backend": backend, "converged": int(posterior.converged)}
-    return tree

@@ -8,7 +8,8 @@ kernel on whole paths that leaves
 invariant. The exact posterior has V = B + Q and no potential. Frigola's q*(x) has V = Q and the
 potential -½ tr(Q⁻¹ Var f). Particles are proposed given the coming observation, and ancestors are
 chosen by its predictive density. With a linear emission that is the fully adapted filter. With a
-GP emission the proposal uses g's tangent, and weights correct for it.
+GP emission the proposal uses g's tangent, with another likelihood each particle's own Gaussian
+stand-in, and weights correct for both.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from gpssm_ppl.models.state_space import (
     StateSpace,
     log_normal,
     observed_precision,
+    predictive,
     with_inputs,
 )
 from gpssm_ppl.numerics.linalg import cholesky, diagonal, matmul, matvec, transpose
@@ -79,11 +81,11 @@ def sweep(
 
     Given the state `before` it, the batch is a window of a longer path, and its last state stays.
     """
-    size, emission = system.state_dim, system.emission
+    size, emission, gaussian = system.state_dim, system.emission, system.likelihood is None
 
     def step(carry: tuple[Array, Array], inputs: tuple) -> tuple[tuple, tuple]:
         particles, log_weights = carry
-        row, kept, shocks, uniforms = inputs
+        row, reading, kept, shocks, uniforms = inputs
         moved, potential = _factor(
             system.transition, with_inputs(particles, row.drive), exact, ~row.first
         )
@@ -91,36 +93,44 @@ def sweep(
         variance = jnp.where(row.first, diagonal(system.initial.cov), diagonal(moved.cov))
         log_weights += potential
 
-        # y ≈ N(expected + slope (x - mean), noise), which is exact for a linear emission.
-        (expected, noise), _ = _factor(emission, mean, exact, row.observed)
+        # target ≈ N(expected + slope (x - mean), noise): exact if linear and Gaussian.
+        (expected, noise), _ = _factor(emission, mean, exact or not gaussian, row.observed)
         slope = emission.slope(mean, size)
         cross_cov = slope * variance[:, None]
-        predictive = Gaussian(expected, matmul(cross_cov, transpose(slope)) + noise)
-        gain = matmul(transpose(cross_cov), observed_precision(predictive.cov, row.observed)[0])
+        spread = matmul(cross_cov, transpose(slope))
+        ahead, stand_in = system.stand_in(Gaussian(expected, spread + noise), reading)
+        target = jnp.broadcast_to(stand_in.target, expected.shape)
+        noise = predictive(Gaussian(expected, noise), stand_in).cov
+        gain = matmul(transpose(cross_cov), observed_precision(spread + noise, row.observed)[0])
+        surplus = log_normal(target, Gaussian(expected, spread + noise), row.observed) - ahead
 
-        ancestors = _choose(log_weights + log_normal(row.y, predictive, row.observed), uniforms)
+        ancestors = _choose(log_weights + ahead, uniforms)
         reaching = -(jnp.log(variance) + (kept - mean) ** 2 / variance).sum(-1) / 2
         ancestors = ancestors.at[0].set(_choose(log_weights + reaching, uniforms[0]))
-        mean, variance, expected, noise, slope, gain = (
-            part[ancestors] for part in (mean, variance, expected, noise, slope, gain)
+        chosen = mean, variance, expected, noise, slope, gain, target, surplus
+        mean, variance, expected, noise, slope, gain, target, surplus = (
+            part[ancestors] for part in chosen
         )
 
         # Draw (x, y) from the prior and move x by the gain times the surprise (Matheron's rule).
         deviation = jnp.sqrt(variance) * shocks[:, :size]
         imagined = expected + matvec(slope, deviation) + matvec(cholesky(noise), shocks[:, size:])
-        particles = (mean + deviation + matvec(gain, row.y - imagined)).at[0].set(kept)
+        particles = (mean + deviation + matvec(gain, target - imagined)).at[0].set(kept)
 
         log_weights = jnp.zeros_like(log_weights)
-        if emission.gp is not None:
+        if not gaussian:
+            log_weights = system.log_likelihood(row, particles) + surplus
+        elif emission.gp is not None:
             output, potential = _factor(emission, particles, exact, row.observed)
+            log_weights = log_normal(target, output, row.observed) + potential
+        if not gaussian or emission.gp is not None:
             tangent = Gaussian(expected + matvec(slope, particles - mean), noise)
-            log_weights = log_normal(row.y, output, row.observed) + potential
-            log_weights -= log_normal(row.y, tangent, row.observed)
+            log_weights -= log_normal(target, tangent, row.observed)
         return (particles, log_weights), (particles, ancestors)
 
     count = random.uniforms.shape[1]
     start = jnp.zeros((count, size)) + (0.0 if before is None else before), jnp.zeros(count)
-    rows = (batch, reference, random.shocks, random.uniforms[:-1])
+    rows = (batch, system.read(batch), reference, random.shocks, random.uniforms[:-1])
     (_, log_weights), history = jax.lax.scan(step, start, rows)
 
     def trace_back(index: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -18,7 +18,6 @@ series is visited in windows of one stored path.
 It gives up the dependence between x and f, and all uncertainty about the hyperparameters.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,17 +26,15 @@ import numpy as np
 import optax
 from jax import Array
 
-from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference import csmc
+from gpssm_ppl.inference.driver import Problem, Progress
 from gpssm_ppl.inference.posterior import Posterior, draw_paths, state_draws
-from gpssm_ppl.inference.starting import starting_point, system_along
-from gpssm_ppl.inference.step_sizes import hyperparameter_steps
+from gpssm_ppl.inference.starting import system_along
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import StateSpace, collapse, path_evidence
 from gpssm_ppl.numerics.linalg import gram
-from gpssm_ppl.numerics.progress import report
-from gpssm_ppl.numerics.runtime import compiled, host_rng
+from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.numerics.sparse_gp import Evidence
 
 ROUND = 40  # iterations between tests of convergence
@@ -45,7 +42,22 @@ WINDOW_SWEEPS = 3  # a window was last visited under other parameters, so one sw
 ADAM = optax.scale_by_adam(b1=0.7, b2=0.95)
 
 
-class State(NamedTuple):
+class Options(NamedTuple):
+    """Frigola's MCMC over the optimal q(x), with natural-gradient steps on q(v).
+
+    It has converged when the mean gradient of a round promises under `tolerance` nats for each
+    window's worth of rows. A series of over 2 × `chains` × `window` rows is taken in mini-batches.
+    """
+
+    chains: int = 4
+    particles: int = 12
+    max_iterations: int = 600
+    learning_rate: float = 0.04
+    tolerance: float = 0.5
+    window: int = 512
+
+
+class Parameters(NamedTuple):
     free: dict[str, Any]
     inducing: dict[str, Any]
     adam: Any
@@ -53,7 +65,7 @@ class State(NamedTuple):
     system: StateSpace  # with that q(v), as it was before the last Adam step
 
 
-class Outcome(NamedTuple):
+class Seen(NamedTuple):
     """What one iteration saw, before its Adam step."""
 
     objective: Any  # the bound without the entropy of q*(x), which has no closed form
@@ -65,7 +77,7 @@ class Outcome(NamedTuple):
 @compiled(static_argnames="windowed")
 def iterate(
     model: GPSSM,
-    state: State,
+    state: Parameters,
     rows: Batch,
     paths: Array,
     weight: Array,
@@ -73,7 +85,7 @@ def iterate(
     rho: float,
     random: csmc.Randomness,
     windowed: bool,
-) -> tuple[State, Array, Outcome]:
+) -> tuple[Parameters, Array, Seen]:
     """One iteration on a stack of chains or windows, each of whose rows counts by `weight`."""
 
     def sweep(batch: Batch, path: Array, random: csmc.Randomness) -> Array:
@@ -104,8 +116,8 @@ def iterate(
     direction, adam = ADAM.update(gradient, state.adam)
     before = state.free, state.inducing
     free, inducing = jax.tree.map(lambda x, r, d: x + r * d, before, rates, direction)
-    outcome = Outcome(value, gradient[0], values | means, factors)
-    return State(free, inducing, adam, natural, system), paths, outcome
+    seen = Seen(value, gradient[0], values | means, factors)
+    return Parameters(free, inducing, adam, natural, system), paths, seen
 
 
 def _jackknifed(windows: dict[str, Evidence]) -> Array:
@@ -119,105 +131,124 @@ def _jackknifed(windows: dict[str, Evidence]) -> Array:
     return count * whole - (count - 1) * jax.vmap(collapse)(others)[0].mean()
 
 
-def _windows(
-    length: int, window: int, count: int, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """Row numbers of `count` windows that share only their ends, cycling over the whole series.
+class State(NamedTuple):
+    """A fit climbs in rounds until it has converged, cools for one round, and then draws."""
 
-    The last row is followed by the first, where a sequence begins, so no row is always an end.
-    """
-    while True:
-        begins = rng.integers(length) + window * rng.permutation(length // window)
-        for chosen in begins[: len(begins) // count * count].reshape(-1, count):
-            yield (chosen[:, None] + np.arange(window + 1)) % length
+    parameters: Parameters
+    paths: np.ndarray  # one for each chain, or the one whose windows are visited
+    windows: np.ndarray  # (mini-batch, chain): first rows of those still due in this pass
+    seen: Seen | None = None
+    trace: tuple[float, ...] = ()
+    gradients: tuple[dict, ...] = ()  # of this round
+    climbed: int | None = None  # the iterations after which it stopped climbing
+    converged: bool = False
+    kept: tuple[np.ndarray, ...] = ()
+    progress: Progress = Progress()
 
 
-def run(
-    model: GPSSM,
-    data: Data,
-    key: Array,
-    *,
-    chains: int = 4,
-    particles: int = 12,
-    max_iterations: int = 600,
-    learning_rate: float = 0.04,
-    tolerance: float = 0.5,
-    window: int = 512,
-) -> Posterior:
-    """Frigola's MCMC over the optimal q(x), with natural-gradient steps on q(v).
+def _layout(problem: Problem) -> tuple[bool, int, int]:
+    """Whether it takes mini-batches, the chains or windows in one, and how many make a pass."""
+    length, window, chains = problem.batch.length, problem.options.window, problem.options.chains
+    if length <= 2 * max(chains, 2) * window:
+        return False, chains, 1
+    return True, max(chains, 2), length // window // max(chains, 2)  # the jackknife needs two
 
-    It has converged when the mean gradient of a round promises under `tolerance` nats for each
-    window's worth of rows. A series of over 2 × `chains` × `window` rows is taken in mini-batches.
-    """
-    batch, rng = model.prepare(data)[1].padded(), host_rng(key)
-    free, start = starting_point(model, batch)
-    length = batch.length
-    windowed = length > 2 * max(chains, 2) * window
-    chains = max(chains, 2) if windowed else chains  # the jackknife needs two windows
-    paths = draw_paths(start, batch, rng, 1 if windowed else chains, padded=True)
-    windows = _windows(length, window, chains, rng)
-    if windowed:
-        weight = (np.arange(window + 1) > 0) * length / (chains * window)
-    else:
-        weight = np.full(len(batch.y), 1 / chains)
-        everything = jax.device_put(jax.tree.map(lambda leaf: np.stack([leaf] * chains), batch))
 
-    inducing = model.binding.inducing
+def init(rng: np.random.Generator, problem: Problem) -> State:
+    model, batch, free = problem.model, problem.batch, problem.free
+    windowed, chains, _ = _layout(problem)
+    system, inducing = system_along(model, free, batch, problem.chain.mean), model.binding.inducing
     flat_prior = {
-        site: Evidence(
-            np.zeros(len(z)), np.zeros(z.shape[:2]), np.zeros((*z.shape[:2], z.shape[1]))
-        )
-        for site, z in inducing.items()
+        site: Evidence(*(np.zeros(part.gp.whitener.shape[:axes]) for axes in (1, 2, 3)))
+        for site, part in system.functions.items()
     }
-    system = system_along(model, free, batch, start.mean)
-    state = State(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior, system)
-    steps = hyperparameter_steps(model, batch, jax.device_get(model.values(free)))
-    trace: list[float] = []
-
-    def advance(rate: float, rho: float) -> Outcome:
-        nonlocal state
-        # A step in C or d must be small beside the observation noise.
-        scales = {n: np.sqrt(np.minimum(2 * length * steps[n], 1.0)) for n in free}
-        rates = {n: rate * scales[n] for n in free}, dict.fromkeys(inducing, rate / 4)
-        where = (0, next(windows)) if windowed else (slice(None), slice(None))
-        rows = batch.rows(where[1]) if windowed else everything
-        sweeps = (WINDOW_SWEEPS, chains, window) if windowed else (1, chains, len(batch.y))
-        random = csmc.randomness(rng, (*sweeps, batch.y.shape[1]), model.state_dim, particles)
-        state, paths[where], outcome = iterate(
-            model, state, rows, paths[where], weight, rates, rho, random, windowed
-        )
-        trace.append(float(outcome.objective))
-        report(f"iteration {len(trace)}")
-        return jax.device_get(outcome)
-
-    converged = False
-    while not converged and len(trace) < max_iterations:
-        count = min(ROUND, max_iterations - len(trace))
-        gradients = [advance(learning_rate, 1.0).gradient for _ in range(count)]
-        promise = sum((steps[n] * np.mean([g[n] for g in gradients], 0) ** 2).sum() for n in free)
-        converged = count == ROUND and promise / 2 < tolerance * max(length / window, 1)
-    for fraction in np.linspace(1, 0, ROUND):
-        advance(float(learning_rate * fraction**2), 1.0)
-
-    # Between two kept draws every row is swept once: that takes many mini-batches.
-    passes = length // window // chains if windowed else 1
-    kept = np.empty(
-        (max(state_draws(batch, model.state_dim, 200) // chains // passes, 4), *paths.shape)
+    return State(
+        Parameters(free, inducing, jax.jit(ADAM.init)((free, inducing)), flat_prior, system),
+        draw_paths(problem.chain, batch, rng, 1 if windowed else chains, padded=True),
+        np.zeros((0, chains), int),
     )
-    for draw in range(len(kept)):
-        for part in range(passes):
-            outcome = advance(0.0, 3 / (3 + draw * passes + part))
-        kept[draw] = paths
-    kept = kept[:, :, :length]
-    renewed = (kept[1:] != kept[:-1]).any(-1).mean()
+
+
+def _advance(
+    rng: np.random.Generator, state: State, problem: Problem, rate: float, rho: float
+) -> State:
+    (model, batch), options, length = problem[:2], problem.options, problem.batch.length
+    (windowed, chains, passes), window = _layout(problem), options.window
+    # A step in a mean or a readout must be small beside the noise that judges it.
+    steps = problem.steps(problem.model.start.sites)  # type: ignore[union-attr]
+    scales = {n: np.sqrt(np.minimum(2 * length * steps[n], 1.0)) for n in problem.free}
+    rates = {n: rate * scales[n] for n in scales}, dict.fromkeys(model.binding.inducing, rate / 4)
+    due, paths = state.windows, state.paths.copy()
+    if windowed:
+        # Windows share only their ends. The last row is followed by the first, where a sequence
+        # begins, so no row is always an end.
+        if not len(due):
+            begins = rng.integers(length) + window * rng.permutation(length // window)
+            due = begins[: passes * chains].reshape(passes, chains)
+        where: Any = 0, (due[0][:, None] + np.arange(window + 1)) % length
+        rows, weight = batch.rows(where[1]), (np.arange(window + 1) > 0) * length / window
+        sweeps = WINDOW_SWEEPS, chains, window
+    else:
+        where, rows = ..., jax.tree.map(lambda leaf: np.stack([leaf] * chains), batch)
+        weight, sweeps = np.ones(len(batch.y)), (1, chains, len(batch.y))
+    random = csmc.randomness(rng, (*sweeps, batch.y.shape[1]), model.state_dim, options.particles)
+    task = rows, paths[where], weight / chains, rates, rho, random, windowed
+    parameters, paths[where], seen = iterate(problem.on_device[0], state.parameters, *task)
+    seen = jax.device_get(seen)
+    trace = (*state.trace, float(seen.objective))
+    return state._replace(
+        parameters=parameters,
+        paths=paths,
+        windows=due[1:],
+        seen=seen,
+        trace=trace,
+        progress=Progress(f"iteration {len(trace)}"),
+    )
+
+
+def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
+    options, batch = problem.options, problem.batch
+    if state.climbed is None:
+        return _judged(_advance(rng, state, problem, options.learning_rate, 1.0), problem)
+    if (cooled := len(state.trace) - state.climbed) < ROUND:
+        rate = options.learning_rate * (1 - cooled / (ROUND - 1)) ** 2
+        return _advance(rng, state, problem, rate, 1.0)
+    state = _advance(rng, state, problem, 0.0, 3 / (3 + cooled - ROUND))
+    _, chains, passes = _layout(problem)
+    if (cooled - ROUND + 1) % passes:  # between two kept draws every row is swept once
+        return state
+    kept = (*state.kept, state.paths[:, : batch.length])
+    wanted = max(state_draws(batch, problem.model.state_dim, 200) // chains // passes, 4)
+    return state._replace(kept=kept, progress=state.progress._replace(done=len(kept) == wanted))
+
+
+def _judged(state: State, problem: Problem) -> State:
+    """At the end of a round, whether its mean gradient promises enough to go on climbing."""
+    assert state.seen and problem.model.start
+    options, gradients = problem.options, (*state.gradients, state.seen.gradient)
+    converged = False
+    if len(gradients) == ROUND:
+        steps = problem.steps(problem.model.start.sites)
+        means = {name: np.mean([each[name] for each in gradients], 0) for name in problem.free}
+        promise = sum((steps[name] * mean**2).sum() for name, mean in means.items()) / 2
+        converged = promise < options.tolerance * max(problem.batch.length / options.window, 1)
+        gradients = ()
+    ended = converged or len(state.trace) >= options.max_iterations
+    climbed = len(state.trace) if ended else None
+    return state._replace(gradients=gradients, climbed=climbed, converged=bool(converged))
+
+
+def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
+    assert state.seen
+    kept = np.array(state.kept)
     return Posterior.from_point(
-        model.with_inducing(jax.device_get(state.inducing)),
-        outcome.sites,
-        kept.reshape(-1, length, model.state_dim),
-        outcome.factors,
+        problem.model.with_inducing(jax.device_get(state.parameters.inducing)),
+        state.seen.sites,
+        kept.reshape(-1, *kept.shape[2:]),
+        state.seen.factors,
         smoother="frigola",
-        converged=bool(converged),
-        iterations=len(trace),
-        objective_trace=np.array(trace),
-        diagnostics={"states_renewed_per_sweep": float(renewed)},
+        converged=state.converged,
+        iterations=len(state.trace),
+        objective_trace=np.array(state.trace),
+        diagnostics={"states_renewed_per_sweep": float((kept[1:] != kept[:-1]).any(-1).mean())},
     )

@@ -3,29 +3,29 @@
 A rule turns a Gaussian state and a `Conditional` into the mean and covariance of the output and
 its cross-covariance with the state. The filter applies the rule to f, then to g, and conditions
 on the observed entries as if all were jointly Gaussian (Deisenroth, Huber and Hanebeck 2009).
+Under another likelihood it conditions on the Gaussian stand-in that gives the right moments.
 On a linear model every rule gives the Kalman filter.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from gpssm_ppl.inference.chain import Moments
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
+    Reading,
     StateSpace,
-    log_normal,
     observed_precision,
     or_initial,
+    predictive,
     with_inputs,
 )
+from gpssm_ppl.numerics.chain import Moments
 from gpssm_ppl.numerics.expectations import moment_match
 from gpssm_ppl.numerics.linalg import (
     cholesky,
@@ -37,48 +37,30 @@ from gpssm_ppl.numerics.linalg import (
     symmetrise,
     transpose,
 )
+from gpssm_ppl.numerics.quadrature import normal_nodes
 
 # (part, state, inputs) -> (output, Cov(output, state))
 Rule = Callable[[Conditional, Gaussian, Array], tuple[Gaussian, Array]]
 
 
-def _matched(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array, Array]:
-    """The output through f's expected slope, and the covariance that the slope leaves out."""
-    point = with_inputs(state.mean, drive)
-    mean, slope = part.prior_mean(point[None])[0], part.matrix[:, : len(state.mean)]
-    left_out = jnp.zeros_like(part.noise_cov)
-    if part.gp is not None:
-        deviation, gp_slope, left_out = moment_match(part.gp, point, state.cov)
-        mean, slope = mean + deviation, slope + gp_slope
-    cov = sandwich(slope, state.cov) + part.noise_cov
-    return Gaussian(mean, cov), matmul(slope, state.cov), left_out
+def _through(
+    slope: Array, mean: Array, noise_cov: Array, state: Gaussian
+) -> tuple[Gaussian, Array]:
+    return Gaussian(mean, sandwich(slope, state.cov) + noise_cov), matmul(slope, state.cov)
 
 
-def exact_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
-    """Closed-form moment matching, for the squared-exponential kernel and a linear mean."""
-    output, cross_cov, left_out = _matched(part, state, drive)
-    return Gaussian(output.mean, output.cov + left_out), cross_cov
-
-
-def bound_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
-    """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the effect of its bends."""
-    return _matched(part, state, drive)[:2]
-
-
-def _nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Hermite nodes and weights in one or two dimensions, and the cubature rule above."""
-    if size > 2:
-        return size**0.5 * np.vstack([np.eye(size), -np.eye(size)]), np.full(2 * size, 0.5 / size)
-    nodes, weights = np.polynomial.hermite_e.hermegauss(15 if size == 1 else 4)
-    grid = np.array(list(itertools.product(range(len(nodes)), repeat=size)))
-    return nodes[grid], (weights / weights.sum())[grid].prod(-1)
+def tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+    """The extended Kalman filter's rule: the function's slope and variance at the state's mean."""
+    point = with_inputs(state.mean, drive)[None]
+    mean, cov = (value[0] for value in part.output(point))
+    return _through(part.slope(point, len(state.mean))[0], mean, cov, state)
 
 
 def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """Moments by quadrature, for any kernel and mean."""
-    if part.gp is None:
-        return exact_moments(part, state, drive)
-    nodes, weights = map(jnp.asarray, _nodes(len(state.mean)))
+    if part.is_linear:
+        return tangent(part, state, drive)
+    nodes, weights = map(jnp.asarray, normal_nodes(len(state.mean)))
     offsets = matvec(cholesky(state.cov), nodes)
     values, variance = part.predict(with_inputs(state.mean + offsets, drive))
     mean = matvec(values.T, weights)
@@ -87,12 +69,60 @@ def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussi
     return Gaussian(mean, cov + part.noise_cov), matmul(weighted, offsets)
 
 
+def quick_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+    """Quadrature with one or two states, and the tangent with more, where it would cost most."""
+    return (quadrature if len(state.mean) <= 2 else tangent)(part, state, drive)
+
+
+def _matched(part: Conditional, state: Gaussian, drive: Array) -> tuple[Array, Array, Array]:
+    """The function's expected slope and value, and the covariance that the slope leaves out."""
+    point = with_inputs(state.mean, drive)
+    deviation, slope, left_out = moment_match(part.gp, point, state.cov)
+    return part.matrix[:, : len(state.mean)] + slope, part.linear(point) + deviation, left_out
+
+
+def exact_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+    """Moment matching in closed form where there is one, and otherwise by quadrature."""
+    if part.gp is None or not part.has_closed_form:
+        return quadrature(part, state, drive)
+    slope, mean, left_out = _matched(part, state, drive)
+    return _through(slope, mean, part.noise_cov + left_out, state)
+
+
+def bound_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+    """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the effect of its bends."""
+    if part.is_linear:
+        return tangent(part, state, drive)
+    if part.has_closed_form:
+        slope, mean, _ = _matched(part, state, drive)
+    else:
+        (mean, _), cross_cov = quadrature(part, state, drive)
+        slope = regression_gain(cross_cov, state.cov)
+    return _through(slope, mean, part.noise_cov, state)
+
+
+def regression_gain(cross_cov: Array, cov: Array) -> Array:
+    """cross_cov cov⁻¹, where the covariance may be zero."""
+    return matmul(cross_cov, invert(cov + 1e-30 * jnp.eye(cov.shape[-1]))[0])
+
+
 class Filtered(NamedTuple):
     state: Gaussian  # given the outputs up to each time
     predicted: Gaussian  # given the outputs before it
     cross_cov: Array  # of the predicted state with the filtered one before
-    output: Gaussian  # y_t given the outputs before it
+    output: Gaussian  # the emission's, given the outputs before it
     log_likelihood: Array
+
+
+def update(
+    system: StateSpace, state: Gaussian, output: Gaussian, cross_cov: Array, reading: Reading
+) -> tuple[Gaussian, Array]:
+    """The state given one more row, and that row's log-likelihood."""
+    log_likelihood, stand_in = system.stand_in(output, reading)
+    precision = observed_precision(predictive(output, stand_in).cov, reading.observed)[0]
+    gain = matmul(transpose(cross_cov), precision)
+    mean = state.mean + matvec(gain, stand_in.target - output.mean)
+    return Gaussian(mean, symmetrise(state.cov - matmul(gain, cross_cov))), log_likelihood
 
 
 def run_filter(
@@ -100,19 +130,16 @@ def run_filter(
 ) -> Filtered:
     """Filter a batch. `before` is the state ahead of a first row that continues a sequence."""
 
-    def step(previous: Gaussian, row: Batch) -> tuple[Gaussian, Filtered]:
-        moved, cross_cov = rule(system.transition, previous, row.drive)
-        predicted = or_initial(system, row.first, moved)
+    def step(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
+        drive, first, reading = row
+        moved, cross_cov = rule(system.transition, previous, drive)
+        predicted = or_initial(system, first, moved)
         output, output_cross = rule(system.emission, predicted, jnp.zeros(0))
-        gain = matmul(transpose(output_cross), observed_precision(output.cov, row.observed)[0])
-        state = Gaussian(
-            predicted.mean + matvec(gain, row.y - output.mean),
-            symmetrise(predicted.cov - matmul(gain, output_cross)),
-        )
-        log_likelihood = log_normal(row.y, output, row.observed)
-        return state, Filtered(state, predicted, cross_cov * ~row.first, output, log_likelihood)
+        state, log_likelihood = update(system, predicted, output, output_cross, reading)
+        return state, Filtered(state, predicted, cross_cov * ~first, output, log_likelihood)
 
-    return jax.lax.scan(step, system.initial if before is None else before, batch)[1]
+    rows = batch.drive, batch.first, system.read(batch)
+    return jax.lax.scan(step, system.initial if before is None else before, rows)[1]
 
 
 def smooth(filtered: Filtered) -> Moments:

@@ -26,21 +26,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.data.series import Data
-from gpssm_ppl.inference.bound import emission_regression, linear_likelihood, transition_regression
-from gpssm_ppl.inference.chain import Chain, Moments
+from gpssm_ppl.inference.bound import (
+    emission_regression,
+    errors_of,
+    expected_likelihood,
+    transition_regression,
+)
+from gpssm_ppl.inference.driver import Problem, Progress
 from gpssm_ppl.inference.gaussian_filter import Filtered, exact_moments, run_filter, smooth
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
-from gpssm_ppl.inference.starting import starting_point, system_along
-from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
+from gpssm_ppl.inference.starting import system_along
+from gpssm_ppl.inference.step_sizes import INDUCING_STEP
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import Conditional, StateSpace, path_evidence
-from gpssm_ppl.numerics.expectations import Regression, expected_errors
+from gpssm_ppl.numerics.chain import Chain, Moments
+from gpssm_ppl.numerics.expectations import Regression
 from gpssm_ppl.numerics.linalg import diagonal
-from gpssm_ppl.numerics.optimise import maximise
+from gpssm_ppl.numerics.optimise import has_settled, maximise
 from gpssm_ppl.numerics.progress import listening_as
-from gpssm_ppl.numerics.runtime import compiled, host_rng
+from gpssm_ppl.numerics.runtime import compiled
 
 FLOORS = (0.05, 0.25)  # as shares of the start's one-step predictive standard deviations
 TRIAL_ITERATIONS = 6  # of EM, for each choice on the hold-out
@@ -49,6 +54,19 @@ PATIENCE = 4
 NOISES = ("process_noise", "observation_noise")
 SHORTER = (1.0, 0.25)  # factors on the start's lengthscales, from which the regression is fitted
 NOISE_SHARE = 0.3  # of the regression's errors, at which each noise begins
+
+
+class Options(NamedTuple):
+    """Turner, Deisenroth and Rasmussen's EM, with a moment-matching smoother.
+
+    It has converged when four iterations gain less than `tolerance` nats for each time step.
+    `noise_floor` is a share of the start's one-step predictive standard deviations.
+    """
+
+    max_iterations: int = 60
+    tolerance: float = 5e-3
+    noise_floor: float | None = None
+    move_inducing: bool | None = None
 
 
 class Position(NamedTuple):
@@ -71,7 +89,7 @@ def pseudo_system(model: GPSSM, position: Position) -> tuple[StateSpace, dict[st
 
 def expected_log_density(part: Conditional, data: Regression) -> Array:
     """Eq. 3 with the approximations of eqs. 4 and 5."""
-    error, variance = expected_errors(part.gp, data)
+    error, variance = errors_of(part, data)
     variance += diagonal(part.noise_cov)
     return -(data.weight * (error / variance + jnp.log(2 * jnp.pi * variance))).sum() / 2
 
@@ -98,11 +116,12 @@ def m_objective(
     value += model.constrain(position.free)[1]
     system = pseudo_system(model, position)[0]
     value += expected_log_density(system.transition, transition_regression(system, batch, q))
-    if system.emission.gp is None:
-        value += linear_likelihood(system.emission, batch, q)
+    if "emission_v" not in system.functions:
+        value += expected_likelihood(system, batch, q)
     else:
         value += expected_log_density(system.emission, emission_regression(system, batch, q))
-    for part, floor in zip((system.transition, system.emission), floors, strict=True):
+    noisy = [system.transition] if system.likelihood else [system.transition, system.emission]
+    for part, floor in zip(noisy, floors, strict=False):
         below = jnp.maximum(jnp.log(floor) - jnp.log(diagonal(part.noise_cov)) / 2, 0.0)
         value -= 5 * batch.real.sum() * (below**2).sum()
     return value, None
@@ -141,11 +160,12 @@ def _autoregressive_start(model: GPSSM, free: dict, batch: Batch, path: Array) -
     seen = seen * binding.scaling.y.scale
     shared = {"process_noise": process, "observation_noise": seen, "emission_signal_sd": seen}
     targets = _first_targets(model, free | best.position, batch, path)
+    shared = shared if model.likelihood == "gaussian" else {"process_noise": process}
     return Position(model.unconstrain(best.extra | shared), binding.inducing, targets)
 
 
-def _start(model: GPSSM, batch: Batch) -> tuple[Position, Filtered]:
-    free, chain = starting_point(model, batch)
+def _start(problem: Problem) -> tuple[Position, Filtered]:
+    model, batch, free, chain = problem.model, problem.batch, problem.free, problem.chain
     shared = Position(free, model.binding.inducing, _first_targets(model, free, batch, chain.mean))
     starts = jax.device_get([shared, _autoregressive_start(model, free, batch, chain.mean)])
     runs = [jax.device_get(e_step(model, start, batch, batch)[0]) for start in starts]
@@ -165,115 +185,110 @@ class Iterate(NamedTuple):
     sites: dict[str, Any]
 
 
-def _em(
-    model: GPSSM,
-    batch: Batch,
-    training: Batch,
-    position: Position,
-    floors: tuple,
-    move_inputs: bool,
-    iterations: int,
-    tolerance: float,
-) -> tuple[Iterate, list[float], bool]:
-    """The best iterate, the filter's log-likelihood at each, and whether that stopped rising."""
-    scaling, trace, best = model.binding.scaling, [], None
-    first_noises = {name: position.free[name] for name in NOISES if name in position.free}
-    objective = partial(
-        m_objective, model=model, batch=training, floors=floors, first_noises=first_noises
-    )
-
-    def precondition(_: Position, gradient: Position) -> Position:
-        steps = hyperparameter_steps(model, training, sites)
-        noises = {"v": sites["process_noise"] / scaling.x.scale}
-        noises["emission_v"] = sites["observation_noise"] / scaling.y.scale
-        share = min(model.num_inducing / training.length, 1.0)
-        return Position(
-            {name: steps[name] * slope for name, slope in gradient.free.items()},
-            {
-                n: move_inputs * INDUCING_STEP * noises[n][:, None, None] ** 2 * z
-                for n, z in gradient.inputs.items()
-            },
-            {n: share * noises[n][:, None] ** 2 * slope for n, slope in gradient.targets.items()},
-        )
-
-    for iteration in range(iterations + 1):
-        filtered, q, sites = jax.device_get(e_step(model, position, batch, training))
-        each, seen = filtered.log_likelihood, training.real
-        current = Iterate(each[seen].sum(), each[~seen].sum(), position, q, sites)
-        if best is not None and not np.isfinite(current.log_likelihood):
-            return best, trace, False
-        trace.append(current.log_likelihood)
-        # The start is no candidate: it has not been through an M-step, nor met the floor.
-        if best is None or iteration == 1 or current.log_likelihood > best.log_likelihood:
-            best = current
-        gain = max(trace[-PATIENCE:]) - max(trace[1:-PATIENCE], default=-np.inf)
-        if (converged := gain < tolerance * training.length) or iteration == iterations:
-            break
-        with listening_as(f"EM iteration {iteration + 1}"):
-            position = maximise(
-                partial(objective, q=q),
-                position,
-                precondition,
-                max_iterations=M_STEP_ITERATIONS,
-                tolerance=0.0,
-            ).position
-    assert best is not None
-    return best, trace, bool(converged)
+class State(NamedTuple):
+    training: Batch  # the rows that EM learns from; the rest are held out
+    floor: float
+    floors: tuple
+    move_inputs: bool
+    first_noises: dict[str, Any]
+    current: Iterate
+    best: Iterate
+    trace: tuple[float, ...]
+    converged: bool = False
+    progress: Progress = Progress()
 
 
-_chain_from_moments = jax.jit(Chain.from_moments)
+def _expect(problem: Problem, position: Position, training: Batch) -> Iterate:
+    filtered, q, sites = jax.device_get(e_step(problem.model, position, problem.batch, training))
+    each, seen = filtered.log_likelihood, training.real
+    return Iterate(each[seen].sum(), each[~seen].sum(), position, q, sites)
 
 
-def run(
-    model: GPSSM,
-    data: Data,
-    key: Array,
-    *,
-    max_iterations: int = 60,
-    tolerance: float = 5e-3,
-    noise_floor: float | None = None,
-    move_inducing: bool | None = None,
-) -> Posterior:
-    """Turner, Deisenroth and Rasmussen's EM, with a moment-matching smoother.
-
-    It has converged when four iterations gain less than `tolerance` nats for each time step.
-    `noise_floor` is a share of the start's one-step predictive standard deviations.
-    """
-    if noise_floor is not None and not 0 < noise_floor < 1:
-        raise ValueError(f"gpil's noise_floor must lie between 0 and 1, not {noise_floor!r}.")
-    batch = model.prepare(data)[1].padded()
-    start, filtered = _start(model, batch)
+def init(rng: np.random.Generator, problem: Problem) -> State:
+    """The start, with the floor and the freedom of α that forecast the last quarter best."""
+    batch, (floor, move) = problem.batch, problem.options[2:]
+    if floor is not None and not 0 < floor < 1:
+        raise ValueError(f"gpil's noise_floor must lie between 0 and 1, not {floor!r}.")
+    start, filtered = _start(problem)
     spreads = [
         np.sqrt(np.median(np.einsum("tii->ti", step.cov)[~batch.first], 0))
         for step in (filtered.predicted, filtered.output)
     ]
+    noises = {name: start.free[name] for name in NOISES if name in start.free}
 
-    def em(training: Batch, choice: tuple[float, bool], iterations: int) -> Any:
-        floors = tuple(choice[0] * spread for spread in spreads)
-        return _em(model, batch, training, start, floors, choice[1], iterations, tolerance)
+    def begun(training: Batch, floor: float, move: bool) -> State:
+        first, floors = _expect(problem, start, training), tuple(floor * sd for sd in spreads)
+        return State(training, floor, floors, move, noises, first, first, (first.log_likelihood,))
 
-    choices = [
-        (floor, move)
-        for floor in (FLOORS if noise_floor is None else [noise_floor])
-        for move in ((False, True) if move_inducing is None else [move_inducing])
-    ]
-    if len(choices) > 1:
-        leading = batch.rows(slice(batch.length * 3 // 4)).padded(len(batch.y))
-        scores = [em(leading, choice, TRIAL_ITERATIONS)[0].held_out for choice in choices]
-        choices = [choices[_highest(scores)]]
-    best, trace, converged = em(batch, choices[0], max_iterations)
-    log_scale = (batch.observed * np.log(model.binding.scaling.y.scale)).sum()
+    def held_out(choice: tuple[float, bool]) -> float:
+        state = begun(batch.rows(slice(batch.length * 3 // 4)).padded(len(batch.y)), *choice)
+        while not state.progress.done and len(state.trace) <= TRIAL_ITERATIONS:
+            state = step(rng, state, problem)
+        return state.best.held_out
+
+    floors, moves = FLOORS if floor is None else [floor], (False, True) if move is None else [move]
+    choices = [(floor, move) for floor in floors for move in moves]
+    chosen = _highest(list(map(held_out, choices))) if len(choices) > 1 else 0
+    return begun(batch, *choices[chosen])
+
+
+def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
+    """An M-step, and the E-step after it."""
+    model, options, training = problem.model, problem.options, state.training
+    steps, noises = problem.steps(state.current.sites), problem.steps.noises(state.current.sites)
+    noise = dict(zip(("v", "emission_v"), noises, strict=True))
+    share = min(model.num_inducing / training.length, 1.0)
+    reach = state.move_inputs * INDUCING_STEP
+
+    def precondition(_: Position, __: None, gradient: Position) -> Position:
+        return Position(
+            {name: steps[name] * slope for name, slope in gradient.free.items()},
+            {n: reach * noise[n][:, None, None] * z for n, z in gradient.inputs.items()},
+            {n: share * noise[n][:, None] * slope for n, slope in gradient.targets.items()},
+        )
+
+    given = problem.on_device[0], training, state.current.q, state.floors, state.first_noises
+    with listening_as(note := f"EM iteration {len(state.trace)}"):
+        position = maximise(
+            lambda position: m_objective(position, *given),
+            state.current.position,
+            precondition,
+            max_iterations=M_STEP_ITERATIONS,
+            tolerance=0.0,
+        ).position
+    current = _expect(problem, position, training)
+    if not np.isfinite(current.log_likelihood):
+        return state._replace(progress=Progress(note, done=True))
+    # The start is no candidate: it has not been through an M-step, nor met the floor.
+    better = len(state.trace) == 1 or current.log_likelihood > state.best.log_likelihood
+    trace = (*state.trace, current.log_likelihood)
+    converged = has_settled(trace[1:], options.tolerance * training.length, PATIENCE)
+    return state._replace(
+        current=current,
+        best=current if better else state.best,
+        trace=trace,
+        converged=converged,
+        progress=Progress(note, converged or len(trace) > options.max_iterations),
+    )
+
+
+_chain_from_moments = compiled(Chain.from_moments)
+
+
+def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
+    model, batch, best = problem.model, problem.batch, state.best
+    log_scale = (batch.observed * np.log(model.output_units.scale)).sum()
     return Posterior.from_point(
         model.with_inducing(best.position.inputs),
         best.sites,
-        draw_paths(_chain_from_moments(best.q), batch, host_rng(key)),
+        draw_paths(_chain_from_moments(best.q), batch, rng),
         redraw_f=True,
-        converged=converged,
-        iterations=len(trace) - 1,
-        objective_trace=np.array(trace) - log_scale,
+        converged=state.converged,
+        iterations=len(state.trace) - 1,
+        objective_trace=np.array(state.trace) - log_scale,
         diagnostics={
             "log_likelihood": float(best.log_likelihood - log_scale),
-            "noise_floor": choices[0][0],
-            "moved_inducing": int(choices[0][1]),
+            "noise_floor": state.floor,
+            "moved_inducing": int(state.move_inputs),
         },
     )

@@ -9,23 +9,29 @@ from jax import Array
 
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.state_space import step_inputs
 
 R_HAT = 1.05
 PROBES = 8  # points along the start's path at which f is watched
 
 
 def probe_points(batch: Batch, path: np.ndarray) -> np.ndarray:
-    points = np.hstack([np.roll(path, 1, 0), batch.drive])[~batch.first]
+    points = step_inputs(path, batch)[~batch.first]
     ordered = points[np.argsort(points[:, 0])]
     return ordered[((np.arange(PROBES) + 0.5) * len(points) / PROBES).astype(int)]
 
 
 def watched(model: GPSSM, sites: dict[str, Array], probes: Array) -> dict[str, Array]:
-    """What must mix: the noises that are free, and f. v itself changes basis with the kernel."""
-    priors = model.hyperparameters()
+    """What must mix: f, the noises, and the sites of the user's mean and of the likelihood.
+
+    v itself changes basis with the kernel, and trades off against the linear mean.
+    """
     f = model.state_space(sites).given(sites).transition.predict(probes)[0]
-    noises = {n: sites[n] for n in ("process_noise", "observation_noise") if priors[n].is_free}
-    return noises | {"f": jnp.ravel(f)}
+    return {
+        name: jnp.ravel(sites[name])
+        for name, site in model.hyperparameters().items()
+        if site.is_free and site.role in ("noise", "mean", "likelihood")
+    } | {"f": jnp.ravel(f)}
 
 
 watched_in_chains = jax.jit(jax.vmap(jax.vmap(watched, (None, 0, None)), (None, 0, None)))

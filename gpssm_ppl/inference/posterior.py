@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.inference.chain import Chain, colour_all
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.new_sequences import with_offset_states
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.chain import Chain, colour_all
 from gpssm_ppl.numerics.linalg import gram
 from gpssm_ppl.numerics.runtime import compiled
 
@@ -47,7 +48,7 @@ class Posterior:
             for name, site in model.hyperparameters().items()
             if not site.is_free
         }
-        names = [*model.hyperparameters(), *model.binding.inducing, "x"]
+        names = dict.fromkeys([*model.hyperparameters(), *model.binding.inducing, "x"])
         draws = {name: np.asarray({**samples, **fixed}[name]) for name in names}
         draws = {name: a.reshape(chains, -1, *a.shape[1:]) for name, a in draws.items()}
         return cls(model, draws, draws.pop("x"), **fields)
@@ -89,10 +90,15 @@ class Posterior:
             sites[name] = sites[name] + np.einsum("...ij,...j->...i", factor, noise)
         return sites
 
-    def systems(self, count: int, rng: np.random.Generator) -> StateSpace:
-        """Up to `count` systems, each with one draw of f. One serves if all would be alike."""
+    def systems(
+        self, count: int, rng: np.random.Generator, *, new_sequence: bool = False
+    ) -> StateSpace:
+        """Up to `count` systems, each with one draw of f. One serves if all would be alike.
+
+        For a `new_sequence`, any offset is unknown and joins the state.
+        """
         count = 1 if self.size == 1 and not self.v_factors else count
-        return _systems(self.model, self.draw_sites(count, rng), {}, self.redraw_f)
+        return self._systems(self.draw_sites(count, rng), {}, new_sequence)
 
     def system_blocks(self, count: int, rng: np.random.Generator) -> Iterator[StateSpace]:
         """At least `count` systems in blocks of SYSTEMS, or the one that there is."""
@@ -102,20 +108,32 @@ class Posterior:
         blocks = -(-count // SYSTEMS)
         sites = self.draw_sites(blocks * SYSTEMS, rng)
         for block in range(blocks):
-            chosen = {name: values[block::blocks] for name, values in sites.items()}
-            yield _systems(self.model, chosen, {}, self.redraw_f)
+            yield self._systems({name: a[block::blocks] for name, a in sites.items()}, {}, False)
 
-    def marginal_systems(self, count: int) -> StateSpace:
+    def marginal_systems(self, count: int, *, new_sequence: bool = False) -> StateSpace:
         """Up to `count` systems whose GPs keep the covariance of v."""
         count = 1 if self.size == 1 else count
         sites, factors = self._pick(self.sites, count), self._pick(self.v_factors, count)
-        return _systems(self.model, sites, factors, self.redraw_f)
+        return self._systems(sites, factors, new_sequence)
+
+    def _systems(self, sites: dict, factors: dict, new_sequence: bool) -> StateSpace:
+        unknown_offsets = new_sequence and self.model.sequence_offsets
+        return _systems(self.model, sites, factors, self.redraw_f, unknown_offsets)
 
 
-@compiled(static_argnames="noisy_v")
-def _systems(model: GPSSM, sites: dict, factors: dict, noisy_v: bool) -> StateSpace:
+@compiled(static_argnames=("noisy_v", "unknown_offsets"))
+def _systems(
+    model: GPSSM, sites: dict, factors: dict, noisy_v: bool, unknown_offsets: bool
+) -> StateSpace:
     def one(values: dict[str, Array], factor: dict[str, Array]) -> StateSpace:
-        return model.state_space(values, noisy_v=noisy_v).given(values, jax.tree.map(gram, factor))
+        system = model.state_space(values, noisy_v=noisy_v).given(
+            values, jax.tree.map(gram, factor)
+        )
+        if unknown_offsets:
+            return with_offset_states(
+                system, values["offset_spread"] / model.binding.scaling.y.scale
+            )
+        return system
 
     return jax.vmap(one)(sites, factors)
 
@@ -136,17 +154,3 @@ def draw_paths(
     draws = draws or state_draws(batch, chain.mean.shape[-1])
     noise = rng.standard_normal((draws, *chain.mean.shape))
     return np.array(colour_all(chain, noise))[:, : None if padded else batch.length]
-
-
-def has_closed_form(model: GPSSM) -> bool:
-    return model.kernel == "se" and not callable(model.mean)
-
-
-def require_closed_form(model: GPSSM, what: str) -> None:
-    """Refuse models whose kernel expectations have no closed form."""
-    if not has_closed_form(model):
-        cause = "a mean function of your own" if model.kernel == "se" else f"{model.kernel!r}"
-        raise ValueError(
-            f"{what} needs closed-form expectations, which do not exist for {cause}. "
-            "The backends frigola, pgas and nuts take it."
-        )

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from gpssm_ppl.inference import frigola, gpil, nuts, pgas, variational
+from gpssm_ppl.inference import frigola, gpil, marginal, nuts, pgas, variational
+from gpssm_ppl.inference.driver import as_function
 from gpssm_ppl.inference.posterior import Posterior
 
 
@@ -13,7 +14,7 @@ class Backend(NamedTuple):
     """`run(model, data, key, **options)` takes a bound model and a list of Series."""
 
     run: Callable[..., Posterior]
-    closed_form: bool = False  # needs the squared-exponential kernel and a linear mean
+    pools: bool = False  # whether it runs from every start unless told otherwise
     at_least: Mapping[str, int] = {}  # for options where being positive is not enough
 
     @property
@@ -45,12 +46,14 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "variational": Backend(variational.run, closed_form=True),
-    "frigola": Backend(frigola.run, at_least={"particles": 2}),
-    "gpil": Backend(gpil.run, closed_form=True),
-    "pgas": Backend(pgas.run, at_least={"particles": 2}),
-    "nuts": Backend(nuts.run, at_least={"draws": 8}),
+    "marginal": Backend(as_function(marginal), pools=True),
+    "variational": Backend(as_function(variational), pools=True),
+    "frigola": Backend(as_function(frigola), pools=True, at_least={"particles": 2}),
+    "gpil": Backend(as_function(gpil), pools=True),
+    "pgas": Backend(as_function(pgas), at_least={"particles": 2}),
+    "nuts": Backend(as_function(nuts), at_least={"draws": 8}),
 }
+DEFAULT = "marginal"
 BASELINE_NAMES = ("constant", "linear", "gp-narx")
 
 

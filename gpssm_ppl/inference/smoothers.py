@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 
 from gpssm_ppl.inference import csmc
-from gpssm_ppl.inference.chain import Chain, colour_all
-from gpssm_ppl.inference.gaussian_filter import exact_moments, quadrature
+from gpssm_ppl.inference.gaussian_filter import Rule, exact_moments, quadrature, quick_moments
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.starting import smoothed_chain
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.chain import Chain, colour_all
 from gpssm_ppl.numerics.progress import report
 from gpssm_ppl.numerics.runtime import compiled, host_rng
 
@@ -29,6 +29,16 @@ WARMUP_SWEEPS = 15
 
 def _one(systems: StateSpace, index: int = 0) -> StateSpace:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], systems)
+
+
+def filter_rule(posterior: Posterior, systems: int) -> Rule:
+    """The Gaussian filter for that many draws of f: the one that the backend learned by, if any.
+
+    GPIL's exact moments cost too much for more than its one system.
+    """
+    if posterior.redraw_f and systems == 1:
+        return exact_moments
+    return quick_moments if posterior.smoother == "marginal" else quadrature
 
 
 def variational_chain(posterior: Posterior, batch: Batch) -> Chain:
@@ -42,13 +52,13 @@ def _variational(posterior: Posterior, batch: Batch, draws: int, key: Array) -> 
 
 
 def _gaussian(posterior: Posterior, batch: Batch, draws: int, key: Array) -> np.ndarray:
-    """A Gaussian smoother for each draw of f; GPIL's has exact moments and one system."""
+    """A Gaussian smoother for each draw of f."""
     rng = host_rng(key)
-    systems = posterior.systems(min(draws, SYSTEMS), rng)
-    rule, count = exact_moments if posterior.redraw_f else quadrature, len(systems.initial.mean)
+    systems = jax.device_get(posterior.systems(min(draws, SYSTEMS), rng, new_sequence=True))
+    rule = filter_rule(posterior, count := len(systems.initial.mean))
     chains = (smoothed_chain(rule, _one(systems, index), batch) for index in range(count))
     paths = np.stack([draw_paths(chain, batch, rng, -(-draws // count)) for chain in chains], 1)
-    return paths.reshape(-1, *paths.shape[2:])[:draws]
+    return paths.reshape(-1, *paths.shape[2:])[:draws, :, : posterior.model.state_dim]
 
 
 _sweep = compiled(csmc.sweep, static_argnames="exact")
@@ -78,7 +88,14 @@ def _particles(
 
 SMOOTHERS: dict[str, Callable[[Posterior, Batch, int, Array], np.ndarray]] = {
     "gaussian": _gaussian,
+    "marginal": _gaussian,
     "variational": _variational,
     "frigola": partial(_particles, exact=False),
     "particle": partial(_particles, exact=True),
 }
+
+
+def smoothed_draws(posterior: Posterior, batch: Batch, draws: int, key: Array) -> np.ndarray:
+    """Unknown offsets are states that never move, which only the Gaussian smoother can take."""
+    name = "gaussian" if posterior.model.sequence_offsets else posterior.smoother
+    return SMOOTHERS[name](posterior, batch, draws, key)

@@ -25,20 +25,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.bound import collapsed_bound, fixed_bound
-from gpssm_ppl.inference.chain import Chain
+from gpssm_ppl.inference.driver import Problem, Progress
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
-from gpssm_ppl.inference.starting import starting_point
-from gpssm_ppl.inference.step_sizes import INDUCING_STEP, hyperparameter_steps
+from gpssm_ppl.inference.step_sizes import INDUCING_STEP
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import StateSpace
+from gpssm_ppl.numerics.chain import Chain
 from gpssm_ppl.numerics.linalg import gram, invert, matmul, transpose
-from gpssm_ppl.numerics.optimise import Maximum, maximise
-from gpssm_ppl.numerics.runtime import compiled, host_rng
+from gpssm_ppl.numerics.optimise import Climb, Objective, begin, climb, maximise
+from gpssm_ppl.numerics.runtime import compiled
 
-TOLERANCE = 5e-4  # nats for each time step, gained in 20 iterations
+
+class Options(NamedTuple):
+    """Cundy and Rasmussen's Gaussian Markov q(x), with the bound in closed form.
+
+    It has converged when 20 iterations gain less than `tolerance` nats for each time step.
+    """
+
+    max_iterations: int = 2000
+    tolerance: float = 5e-4
+    move_inducing: bool = True
 
 
 class Position(NamedTuple):
@@ -83,7 +91,7 @@ def objective(position: Position, model: GPSSM, batch: Batch) -> tuple[Array, di
     system = model.with_inducing(position.inducing).state_space(values)
     chain = to_chain(position.chain, batch)
     parts, means, factors = collapsed_bound(system, batch, chain)
-    bound = parts.total - (batch.observed * jnp.log(model.binding.scaling.y.scale)).sum()
+    bound = parts.total - (batch.observed * jnp.log(model.output_units.scale)).sum()
     found = {"bound": bound, "sites": values | means, "factors": factors, "chain": chain}
     return bound + log_prior, found
 
@@ -91,63 +99,48 @@ def objective(position: Position, model: GPSSM, batch: Batch) -> tuple[Array, di
 objective_and_gradient = compiled(jax.value_and_grad(objective, has_aux=True))
 
 
-def optimise(
-    model: GPSSM, batch: Batch, max_iterations: int, tolerance: float, move_inducing: bool = True
-) -> Maximum:
-    """Climb from the model's start, on a padded batch."""
-    free, chain = starting_point(model, batch)
-    start = Position(to_unconstrained(chain), free, model.binding.inducing)
-    on_device = jax.device_put((model, batch))
-    steps: dict[str, Any] = {}
-    inducing_step = move_inducing * INDUCING_STEP
+class State(NamedTuple):
+    climb: Climb
+    progress: Progress = Progress()
 
-    def evaluate(position: Position) -> Any:
-        result = objective_and_gradient(position, *on_device)
-        steps.update(hyperparameter_steps(model, batch, result[0][1]["sites"]))
-        return result
 
-    def precondition(position: Position, gradient: Position) -> Position:
+def _objective_of(problem: Problem) -> Objective:
+    return lambda position: objective_and_gradient(position, *problem.on_device)
+
+
+def init(rng: np.random.Generator, problem: Problem) -> State:
+    start = Position(to_unconstrained(problem.chain), problem.free, problem.model.binding.inducing)
+    return State(begin(_objective_of(problem), start, "bound"))
+
+
+def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
+    options, steps = problem.options, problem.steps(state.climb.extra["sites"])
+
+    def precondition(position: Position, _: Any, gradient: Position) -> Position:
         return Position(
-            natural_gradient(on_device[1], position.chain, gradient.chain),
+            natural_gradient(problem.on_device[1], position.chain, gradient.chain),
             {name: steps[name] * slope for name, slope in gradient.free.items()},
-            {name: inducing_step * z for name, z in gradient.inducing.items()},
+            {n: options.move_inducing * INDUCING_STEP * z for n, z in gradient.inducing.items()},
         )
 
-    return maximise(
-        evaluate,
-        start,
-        precondition,
-        max_iterations=max_iterations,
-        tolerance=tolerance,
-        label="bound",
-    )
+    tolerance = options.tolerance * problem.batch.length
+    now = climb(_objective_of(problem), precondition, state.climb, tolerance)
+    note = f"iteration {len(now.trace) - 1}, bound {now.trace[-1]:.1f}"
+    return State(now, Progress(note, now.converged or len(now.trace) > options.max_iterations))
 
 
-def run(
-    model: GPSSM,
-    data: Data,
-    key: Array,
-    *,
-    max_iterations: int = 2000,
-    tolerance: float = TOLERANCE,
-    move_inducing: bool = True,
-) -> Posterior:
-    """Cundy and Rasmussen's Gaussian Markov q(x), with the bound in closed form.
-
-    It has converged when 20 iterations gain less than `tolerance` nats for each time step.
-    """
-    batch = model.prepare(data)[1].padded()
-    best = optimise(model, batch, max_iterations, tolerance * batch.length, move_inducing)
+def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
+    best, found = state.climb, jax.device_get(state.climb.extra)
     return Posterior.from_point(
-        model.with_inducing(best.position.inducing),
-        best.extra["sites"],
-        draw_paths(best.extra["chain"], batch, host_rng(key)),
-        best.extra["factors"],
+        problem.model.with_inducing(best.position.inducing),
+        found["sites"],
+        draw_paths(found["chain"], problem.batch, rng),
+        found["factors"],
         smoother="variational",
         converged=best.converged,
         iterations=len(best.trace) - 1,
-        objective_trace=best.trace,
-        diagnostics={"bound": float(best.extra["bound"])},
+        objective_trace=np.array(best.trace),
+        diagnostics={"bound": float(found["bound"])},
     )
 
 
@@ -163,7 +156,7 @@ def infer_states(system: StateSpace, batch: Batch, start: Chain) -> Chain:
     return maximise(
         lambda raw: _fixed_objective(raw, system, batch),
         to_unconstrained(start),
-        partial(natural_gradient, batch),
+        lambda raw, _, gradient: natural_gradient(batch, raw, gradient),
         max_iterations=500,
         tolerance=1e-6 * batch.length,
         label="bound",

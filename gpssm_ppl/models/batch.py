@@ -30,17 +30,19 @@ class Units(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    y: Units
+    y: Units  # of the signal, which under a Gaussian likelihood is the outputs' own
     u: Units
     x: Units
 
 
 class Batch(NamedTuple):
-    y: Any  # (time, output); 0 where missing
+    y: Any  # (time, output); 0 where missing. Standardised only under a Gaussian likelihood
     observed: Any  # (time, output)
     drive: Any  # (time, input × (lags + 1)): the inputs of the step into each time, newest first
     first: Any  # (time,)
     real: Any  # (time,): False on padding
+    inputs: Any  # (time, input): each row's own
+    sequence: Any  # (time,): its place in the list of sequences
 
     @property
     def length(self) -> int:
@@ -68,12 +70,15 @@ def lagged(inputs: np.ndarray, lags: int) -> np.ndarray:
     return np.hstack([inputs[np.maximum(times - 1 - lag, 0)] for lag in range(lags + 1)])
 
 
-def make_batch(sequences: Sequence[Series], scaling: Scaling, input_lags: int) -> Batch:
-    y = scaling.y.standardise(np.concatenate([series.y for series in sequences]))
+def make_batch(sequences: Sequence[Series], outputs: Units, inputs: Units, lags: int) -> Batch:
+    y = outputs.standardise(np.concatenate([series.y for series in sequences]))
+    u = [inputs.standardise(series.u) for series in sequences]
     return Batch(
         y=np.nan_to_num(y),
         observed=~np.isnan(y),
-        drive=np.concatenate([lagged(scaling.u.standardise(s.u), input_lags) for s in sequences]),
+        drive=np.concatenate([lagged(rows, lags) for rows in u]),
         first=np.concatenate([np.arange(len(series)) == 0 for series in sequences]),
         real=np.ones(len(y), bool),
+        inputs=np.concatenate(u),
+        sequence=np.repeat(np.arange(len(u)), [len(rows) for rows in u]),
     )

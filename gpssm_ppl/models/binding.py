@@ -22,9 +22,11 @@ class Binding(NamedTuple):
 
     scaling: Scaling
     initial: Gaussian  # m0 and a diagonal P0
-    mean: Affine  # the transition's linear mean, on [x, u]
+    mean: Affine  # the transition's linear mean on [x, u], or the centre of its prior
     readout: Affine  # the emission's linear mean, unless that is learned
     inducing: dict[str, Any]  # Z of each GP, by the name of its inducing values' site
+    offsets: Any = None  # (sequence, output): zeros, which give the offsets' site its shape
+    signal_limits: Any = None  # where a likelihood other than the Gaussian is defined
 
 
 class Start(NamedTuple):
@@ -37,7 +39,8 @@ class Start(NamedTuple):
 
 def fingerprint(batch: Batch) -> str:
     rows = batch.rows(batch.real)
-    return hashlib.sha256(b"".join(part.tobytes() for part in rows)).hexdigest()
+    parts = rows.y, rows.observed, rows.drive, rows.first, rows.real
+    return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
 
 def unit_scaling(outputs: int, inputs: int, state_dim: int) -> Scaling:

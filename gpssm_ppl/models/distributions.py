@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import Distribution, constraints
 
 from gpssm_ppl.models.batch import Batch, Units
+from gpssm_ppl.models.likelihoods import Likelihood
 from gpssm_ppl.models.state_space import (
     Conditional,
     Gaussian,
@@ -94,3 +95,18 @@ class Outputs(TimeSeriesDistribution):
 
     def standardised_log_prob(self, value: Array) -> Array:
         return log_normal(jnp.where(self.counted, value, 0.0), self.parts, self.counted).sum()
+
+
+class LikelihoodOutputs(TimeSeriesDistribution):
+    """Rows of any other likelihood. `parts` is that and the standardised signal."""
+
+    has_rsample = False
+    parts: tuple[Likelihood, Array]
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        likelihood, signal = self.parts
+        return likelihood.sample(key, jnp.broadcast_to(signal, self.shape(sample_shape)))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        likelihood, signal = self.parts
+        return likelihood.log_prob(signal, value, self.counted).sum((-2, -1))

@@ -8,6 +8,9 @@ With c = 1 this is E k(a, z), which gives Ψ1. Since k(a, z) k(a, z') is exp(-|z
 the same form with c = 2 at the midpoint of z and z', it gives Ψ2 too (Cundy 2017, eqs. 4.4 and
 4.5). The exponent is quadratic in z, so all times and points take one matrix product:
 (time × monomial) @ (monomial × point).
+
+For any other kernel, or beside a mean function that is not linear, `at_nodes` gives the points and
+targets of a quadrature in place of these formulas.
 """
 
 import math
@@ -19,7 +22,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gpssm_ppl.numerics.linalg import diagonal_matrix, invert, matmul, matvec, sandwich, transpose
+from gpssm_ppl.numerics.linalg import (
+    cholesky,
+    diagonal_matrix,
+    invert,
+    matmul,
+    matvec,
+    sandwich,
+    transpose,
+)
+from gpssm_ppl.numerics.quadrature import normal_nodes
 from gpssm_ppl.numerics.sparse_gp import Evidence, SparseGP
 
 WHOLE_ENTRIES = 4_000_000  # of Ψ2's (output, time, pair) terms, up to which all are kept at once
@@ -83,7 +95,7 @@ def _target_terms(gp: SparseGP, data: Regression) -> tuple[Array, Array, Array]:
     return expected, jnp.concatenate([intercept[..., None], slope], -1), basis
 
 
-def _in_chunks(function: Callable[[Regression], Any], gp: SparseGP, data: Regression) -> Any:
+def in_chunks(function: Callable[[Regression], Any], gp: SparseGP, data: Regression) -> Any:
     """Map over stretches of time. Gradients recompute each one, so that memory stays small."""
     time, (outputs, inducing, _) = len(data.weight), gp.inducing.shape
     per_time = outputs * math.comb(inducing + 1, 2)
@@ -103,7 +115,7 @@ def psi_statistics(gp: SparseGP, data: Regression) -> tuple[Array, Array]:
         psi1 = ((transpose(expected) @ (weight[..., None] * coefficients)) * basis).sum(-1)
         return psi1, jnp.einsum("ot,otp->op", weight, _pairs(gp, *chunk[:2]))
 
-    psi1, triangle = (terms.sum(0) for terms in _in_chunks(sums, gp, data))
+    psi1, triangle = (terms.sum(0) for terms in in_chunks(sums, gp, data))
     size = psi1.shape[-1]
     pair = np.zeros((size, size), int)
     pair[np.triu_indices(size)] = np.arange(math.comb(size + 1, 2))
@@ -136,8 +148,26 @@ def expected_errors(gp: SparseGP, data: Regression) -> tuple[Array, Array]:
         error = chunk.target_mean**2 + chunk.target_var - 2 * agreement + square
         return error, gp.amplitude**2 - explained
 
-    error, variance = _in_chunks(errors, gp, data)
+    error, variance = in_chunks(errors, gp, data)
     return error.reshape(data.weight.shape), variance.reshape(data.weight.shape)
+
+
+def at_nodes(data: Regression) -> tuple[Array, Array, Array, np.ndarray]:
+    """Inputs, and the targets' means given them, as (node, time, ...), then the variance that is
+    left in the targets, and the nodes' weights.
+    """
+    size = data.input_cov.shape[-1]
+    nodes, weights = normal_nodes(size)
+    offsets = matvec(cholesky(data.input_cov), nodes[:, None])
+    gain = matmul(data.cross_cov, invert(data.input_cov)[0])
+    known = [(0, 0), (0, 0), (0, data.input_mean.shape[-1] - size)]
+    left = data.target_var - (gain * data.cross_cov).sum(-1)
+    return (
+        data.input_mean + jnp.pad(offsets, known),
+        data.target_mean + matvec(gain, offsets),
+        left,
+        weights,
+    )
 
 
 def moment_match(gp: SparseGP, mean: Array, cov: Array) -> tuple[Array, Array, Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -33,11 +34,23 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _gaps(left: Array, right: Array, lengthscale: Array) -> tuple[list[Array], Array]:
+    """Each input's differences in lengthscales, and the sum of their squares."""
+    left, right = left / lengthscale[:, None], right / lengthscale[:, None]
+    gaps = [left[:, :, None, j] - right[:, None, :, j] for j in range(lengthscale.shape[-1])]
+    return gaps, reduce(jnp.add, (gap**2 for gap in gaps))
+
+
 def correlation(kernel: str, left: Array, right: Array, lengthscale: Array) -> Array:
     """k(left, right) for each output's GP, as (output, left point, right point).
 
     Points are (point, input) or (output, point, input); lengthscales are (output, input).
     """
-    left, right = left / lengthscale[:, None], right / lengthscale[:, None]
-    gaps = (left[:, :, None, j] - right[:, None, :, j] for j in range(lengthscale.shape[-1]))
-    return KERNELS[kernel](reduce(jnp.add, (gap**2 for gap in gaps)))
+    return KERNELS[kernel](_gaps(left, right, lengthscale)[1])
+
+
+def correlation_slopes(kernel: str, left: Array, right: Array, lengthscale: Array) -> list[Array]:
+    """The derivative of `correlation` in each input of `left`."""
+    gaps, squared = _gaps(left, right, lengthscale)
+    rate = jax.jvp(KERNELS[kernel], (squared,), (jnp.full_like(squared, 2.0),))[1]
+    return [rate * gap / lengthscale[:, j, None, None] for j, gap in enumerate(gaps)]

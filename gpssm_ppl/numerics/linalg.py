@@ -91,6 +91,17 @@ def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, t
     return (inverse, log_det), (-sandwich(inverse, change), (inverse * change).sum((-1, -2)))
 
 
+def spectral_radius(matrix: Array) -> Array:
+    """‖Aⁿ‖^(1/n) for n = 2¹⁶: a smooth upper bound, within about 1e-4 of the largest pole."""
+
+    def square(power: Array, _: None) -> tuple[Array, Array]:
+        norm = jnp.sqrt((power**2).sum() + 1e-100)
+        return (power / norm) @ (power / norm), jnp.log(norm)
+
+    log_norms = jax.lax.scan(square, matrix, length=17)[1]
+    return jnp.exp((log_norms * 0.5 ** jnp.arange(17)).sum())
+
+
 @jax.custom_jvp
 @jax.jit
 def inverse_factor(matrix: Array) -> tuple[Array, Array]:

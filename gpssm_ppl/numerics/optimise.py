@@ -5,8 +5,7 @@ pairs then learn the few slow directions along which natural gradients alone wou
 (Jamshidian and Jennrich 1997). The L-BFGS of SciPy and Optax start only from a multiple of I.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,48 +18,65 @@ DAMPING = 10
 PATIENCE = 20  # iterations over which the gain is compared with the tolerance
 
 
-class Maximum(NamedTuple):
+# objective(position) -> ((value, extra), gradient), where position and gradient are pytrees.
+Objective = Callable[[Any], tuple[tuple[Any, Any], Any]]
+# precondition(position, extra, vector) multiplies a vector by the first guess.
+Preconditioner = Callable[[Any, Any, Any], Any]
+
+
+class Climb(NamedTuple):
     position: Any
     extra: Any  # what the objective returned there, beside its value
-    trace: np.ndarray
-    converged: bool
+    gradient: np.ndarray
+    trace: tuple[float, ...]
+    pairs: tuple[tuple[np.ndarray, np.ndarray, float], ...] = ()  # step, change and their product
+    converged: bool = False
 
 
-def maximise(
-    objective: Callable[[Any], tuple[tuple[Any, Any], Any]],
-    start: Any,
-    precondition: Callable[[Any, Any], Any] | None = None,
-    *,
-    max_iterations: int,
-    tolerance: float,
-    label: str = "objective",
-) -> Maximum:
-    """Climb until PATIENCE iterations gain less than `tolerance`.
+def has_settled(trace: Sequence[float], tolerance: float, patience: int = PATIENCE) -> bool:
+    """Whether the last `patience` values gained less than `tolerance` on those before."""
+    return len(trace) > patience and bool(
+        max(trace[-patience:]) - max(trace[:-patience]) < tolerance
+    )
 
-    `objective(position)` returns ((value, extra), gradient), and `precondition(position, vector)`
-    multiplies a vector by the first guess. All are pytrees of one structure.
-    """
-    leaves = jax.tree.leaves(start)
-    structure: Any = jax.tree.structure(start)
+
+def flatten(tree: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(np.asarray(a).ravel() for a in jax.tree.leaves(tree))])
+
+
+def unflatten(vector: Any, like: Any) -> Any:
+    """The pytree with the shapes of `like`, and any leading axes of `vector`."""
+    leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
+    spans, leading = zip(ends, ends[1:], leaves, strict=False), vector.shape[:-1]
+    return structure.unflatten(
+        [vector[..., a:b].reshape((*leading, *np.shape(leaf))) for a, b, leaf in spans]
+    )
 
-    def flat(tree: Any) -> np.ndarray:
-        return np.concatenate(
-            [np.zeros(0), *(np.asarray(a).ravel() for a in jax.tree.leaves(tree))]
-        )
 
-    def nested(vector: np.ndarray) -> Any:
-        spans = zip(ends, ends[1:], leaves, strict=False)
-        return structure.unflatten([vector[a:b].reshape(np.shape(leaf)) for a, b, leaf in spans])
+def _evaluate(objective: Objective, position: Any) -> tuple[float, Any, np.ndarray]:
+    (value, extra), gradient = objective(position)
+    gradient = flatten(gradient)
+    return float(value) if np.isfinite(gradient).all() else np.nan, extra, gradient
 
-    def evaluate(position: np.ndarray) -> tuple[float, Any, np.ndarray]:
-        (value, extra), gradient = objective(nested(position))
-        gradient = flat(gradient)
-        return float(value) if np.isfinite(gradient).all() else np.nan, extra, gradient
+
+def begin(objective: Objective, start: Any, label: str = "objective") -> Climb:
+    start = jax.device_get(start)
+    value, extra, gradient = _evaluate(objective, start)
+    if not np.isfinite(value):
+        raise FloatingPointError(f"The {label} is not finite at the start.")
+    return Climb(start, extra, gradient, (value,))
+
+
+def climb(
+    objective: Objective, precondition: Preconditioner | None, state: Climb, tolerance: float
+) -> Climb:
+    """One iteration. It has converged when PATIENCE of them gain less than `tolerance`."""
+    position, gradient, value, pairs = state.position, state.gradient, state.trace[-1], state.pairs
 
     def natural(vector: np.ndarray) -> np.ndarray:
         assert precondition
-        return flat(precondition(nested(position), nested(vector)))
+        return flatten(precondition(position, state.extra, unflatten(vector, position)))
 
     def first_guess(vector: np.ndarray) -> np.ndarray:
         if precondition:
@@ -72,36 +88,41 @@ def maximise(
         _, change, curvature = pairs[-1]
         return vector * curvature / _dot(change, change)
 
-    position = flat(start)
-    value, extra, gradient = evaluate(position)
-    if not np.isfinite(value):
-        raise FloatingPointError(f"The {label} is not finite at the start.")
-    # Long series keep fewer pairs, so that the optimiser's memory stays under 1 GB.
-    pairs: deque = deque(maxlen=int(np.clip(5e7 // max(len(position), 1), 3, MEMORY)))
-    trace, converged = [value], False
-    while not converged and len(trace) <= max_iterations:
-        direction = _two_loops(gradient, pairs, first_guess)
-        slope = _dot(gradient, direction)
-        size = 1 / max(np.abs(direction).max(initial=0), 1)
-        for _ in range(20):
-            candidate = evaluate(position + size * direction)
-            if (gain := candidate[0] - value) > 1e-4 * size * slope > 0:
-                break
-            peak = size * slope / (2 * (size * slope - gain) + 1e-300)  # of the fitted parabola
-            size *= np.clip(np.nan_to_num(peak), 0.1, 0.5)
-        else:
-            # No step helps. If that holds for the first guess too, rounding is all that is left.
-            converged = not pairs
-            pairs.clear()
-            continue
-        step, change = size * direction, gradient - candidate[2]
-        if (curvature := _dot(step, change)) > 1e-8 * size * slope:
-            pairs.append((step, change, curvature))
-        position, (value, extra, gradient) = position + step, candidate
-        trace.append(value)
-        converged = len(trace) > PATIENCE and value - trace[-PATIENCE - 1] < tolerance
-        report(f"iteration {len(trace) - 1}, {label} {value:.1f}")
-    return Maximum(nested(position), jax.device_get(extra), np.array(trace), bool(converged))
+    here, direction = flatten(position), _two_loops(gradient, pairs, first_guess)
+    slope, size = _dot(gradient, direction), 1 / max(np.abs(direction).max(initial=0), 1)
+    for _ in range(20):
+        candidate = unflatten(here + size * direction, position)
+        reached, extra, new_gradient = _evaluate(objective, candidate)
+        if (gain := reached - value) > 1e-4 * size * slope > 0:
+            break
+        peak = size * slope / (2 * (size * slope - gain) + 1e-300)  # of the fitted parabola
+        size *= np.clip(np.nan_to_num(peak), 0.1, 0.5)
+    else:
+        # No step helps. If that holds for the first guess too, rounding is all that is left.
+        return state._replace(pairs=(), converged=not pairs)
+    step, change = size * direction, gradient - new_gradient
+    if (curvature := _dot(step, change)) > 1e-8 * size * slope:
+        # Long series keep fewer pairs, so that the optimiser's memory stays under 1 GB.
+        pairs = (*pairs, (step, change, curvature))[-int(np.clip(5e7 // len(here), 3, MEMORY)) :]
+    trace = (*state.trace, reached)
+    return Climb(candidate, extra, new_gradient, trace, pairs, has_settled(trace, tolerance))
+
+
+def maximise(
+    objective: Objective,
+    start: Any,
+    precondition: Preconditioner | None = None,
+    *,
+    max_iterations: int,
+    tolerance: float,
+    label: str = "objective",
+) -> Climb:
+    """A whole climb, for use inside another algorithm."""
+    state = begin(objective, start, label)
+    while not state.converged and len(state.trace) <= max_iterations:
+        state = climb(objective, precondition, state, tolerance)
+        report(f"iteration {len(state.trace) - 1}, {label} {state.trace[-1]:.1f}")
+    return state._replace(extra=jax.device_get(state.extra))
 
 
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
@@ -110,7 +131,7 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
 
 
 def _two_loops(
-    gradient: np.ndarray, pairs: deque, first_guess: Callable[[np.ndarray], np.ndarray]
+    gradient: np.ndarray, pairs: Sequence, first_guess: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """The quasi-Newton direction (Nocedal and Wright, algorithm 7.4)."""
     vector, shares = gradient.copy(), []

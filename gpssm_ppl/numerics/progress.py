@@ -26,6 +26,14 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
+def within(prefix: str) -> Iterator[None]:
+    """Put `prefix` before each message from the work inside."""
+    outer = _listener.get() or (lambda _: None)
+    with listening(lambda message: outer(prefix + message)):
+        yield
+
+
+@contextmanager
 def listening_as(stage: str) -> Iterator[None]:
     """Report all the work inside as one `stage`."""
     outer = _listener.get() or (lambda _: None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
 from pathlib import Path
+from threading import RLock
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -13,6 +14,9 @@ from platformdirs import user_cache_path
 CACHE_BYTES = 500_000_000
 # On the CPU this compiles a third faster, and the code runs no slower.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+
+# NumPyro keeps one stack of handlers for all threads, so whatever runs a program takes its turn.
+NUMPYRO_LOCK = RLock()
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -53,9 +57,9 @@ def require_float64() -> None:
         raise RuntimeError("A GP-SSM needs 64-bit arithmetic: call numpyro.enable_x64() first.")
 
 
-def host_rng(key: jax.Array) -> np.random.Generator:
+def host_rng(key: jax.Array, *stream: int) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key. Its draws need no compilation for a new shape."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return np.random.default_rng([*np.asarray(jax.random.key_data(key)), *stream])
 
 
 def enable_compilation_cache(folder: str | None = None) -> None:

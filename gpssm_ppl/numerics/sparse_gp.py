@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gpssm_ppl.numerics.kernels import correlation
+from gpssm_ppl.numerics.kernels import correlation, correlation_slopes
 from gpssm_ppl.numerics.linalg import diagonal_matrix, inverse_factor, transpose
 
 JITTER = 1e-6  # relative to the kernel's variance
@@ -76,6 +76,15 @@ class SparseGP:
         explained = ((near @ self.variance_weights) * near).sum(-1)
         variance = jnp.maximum(self.amplitude**2 - explained.T, 0.0)
         return (near * self.weights[:, None]).sum(-1).T, variance
+
+    def slope(self, points: Array, count: int) -> Array:
+        """The mean's derivative in the first `count` inputs: (point, output, input)."""
+        slopes = correlation_slopes(self.kernel, points, self.inducing, self.lengthscale)[:count]
+        return jnp.stack([(slope * self.weights[:, None]).sum(-1).T for slope in slopes], -1)
+
+    def mean_alone(self) -> Self:
+        """The same mean, with no variance about it."""
+        return replace(self, amplitude=0 * self.amplitude, variance_weights=0 * self.whitener)
 
 
 class Evidence(NamedTuple):

@@ -4,6 +4,8 @@ The model is held fixed. New outputs move the state, and never f or the hyperpar
 """
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,42 +14,67 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp
 
 from gpssm_ppl.data.limits import check_count, check_memory
 from gpssm_ppl.data.series import Series
-from gpssm_ppl.inference.gaussian_filter import Rule, bound_moments, exact_moments, quadrature
-from gpssm_ppl.inference.posterior import SYSTEMS, Posterior, has_closed_form, require_closed_form
-from gpssm_ppl.inference.smoothers import variational_chain
-from gpssm_ppl.models.batch import Batch, lagged
+from gpssm_ppl.inference.gaussian_filter import Rule, bound_moments, exact_moments
+from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
+from gpssm_ppl.inference.smoothers import filter_rule, variational_chain
+from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
 from gpssm_ppl.numerics.linalg import diagonal
 from gpssm_ppl.numerics.progress import report
 from gpssm_ppl.numerics.runtime import compiled
+from gpssm_ppl.prediction import backtests, particles
+from gpssm_ppl.prediction.extrapolation import with_doubtful_slopes
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
+from gpssm_ppl.prediction.pool import Pool, spread_over
 from gpssm_ppl.prediction.trajectories import Paths, advance_moments, advance_samples, begin
 
 METHODS = ("sample", "moments", "bound")
 MOMENT_SYSTEMS = 20  # draws of a sampler's hyperparameters under the Gaussian methods
 MEMORY = 1000  # observed rows of history that the filter reads before the first origin
+LEAD_IN = 8  # last rows of a history that a sampler's forecast filters by particles
 
 
 @compiled(static_argnames="rule")
 def _step(
-    rule: Rule | None, systems: StateSpace, paths: Paths, drive: Array, noise: Array, moves: Array
+    rule: Rule | None,
+    systems: StateSpace,
+    paths: Paths,
+    row: Batch,
+    noise: Array,
+    keys: Array,
+    moves: Array,
 ) -> tuple[Paths, Array]:
-    """The next states, unless not `moves`, and their outputs' draws, means and sds."""
-    advance = advance_samples if rule is None else partial(advance_moments, rule)
+    """The next states, unless not `moves`, then outputs' draws, and signals' means and sds."""
+    advance = (
+        (lambda *a: advance_samples(*a)[0]) if rule is None else partial(advance_moments, rule)
+    )
 
-    def one(system: StateSpace, paths: Paths, noise: Array) -> tuple[Paths, Array]:
+    def one(system: StateSpace, paths: Paths, noise: Array, key: Array) -> tuple[Paths, Array]:
         for_state, for_output = jnp.split(_mirrored(noise), [3 * system.state_dim], -1)
-        moved = advance(system.transition, paths, drive, for_state)
+        moved = advance(system.transition, paths, row.drive, for_state)
         paths = jax.tree.map(partial(jnp.where, moves), moved, paths)
         value, (mean, cov) = advance(system.emission, paths, jnp.zeros(0), for_output)
+        value, mean = value + system.shift(row), mean + system.shift(row)
+        if system.likelihood:
+            value = system.likelihood.sample(jax.random.wrap_key_data(key), value)
         return paths, jnp.stack([value, mean, jnp.sqrt(diagonal(cov))])
 
-    return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise)
+    return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise, keys)
+
+
+@compiled
+def _assimilate(
+    systems: StateSpace, paths: Paths, row: Batch, noise: Array, redraw: Array, uniforms: Array
+) -> tuple[Paths, Array]:
+    def one(system: StateSpace, paths: Paths, noise: Array, redraw: Array, uniform: Array) -> Any:
+        return particles.assimilate(system, paths, row, *map(_mirrored, (noise, redraw)), uniform)
+
+    return jax.vmap(one)(systems, paths, noise, redraw, uniforms)
 
 
 @compiled
@@ -61,107 +88,156 @@ def _mirrored(noise: Array) -> Array:
 
 
 class Forecaster:
-    """A posterior's systems and filter, set up for one method."""
+    """A pool's systems and filter, set up for one method.
 
-    def __init__(self, posterior: Posterior, method: str, draws: int, seed: int) -> None:
+    `doubted` is the training batch, if inputs are to come that lie beyond it.
+    """
+
+    def __init__(
+        self, pool: Pool, method: str, draws: int, seed: int, doubted: Batch | None = None
+    ) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
-        self.posterior, self.model = posterior, posterior.model
+        self.pool, self.model = pool, pool.members[0].model
         self.method, self.seed = method, seed
         self.draws = check_count("draws", draws)
-        pairs = -(-self.draws // 2)
-        self.rule: Rule = exact_moments if has_closed_form(self.model) else quadrature
-        if method == "sample":
-            rng = np.random.default_rng(seed)
-            self.systems = posterior.systems(min(pairs, SYSTEMS), rng)
-            self.rule = self.rule if posterior.redraw_f else quadrature
-        else:
-            self.systems = posterior.marginal_systems(min(pairs, MOMENT_SYSTEMS))
-        if method == "bound":
-            require_closed_form(self.model, 'method="bound"')
-            self.rule = bound_moments
-        self.count = len(self.systems.initial.mean)
+        pairs, rng, lead = -(-self.draws // 2), np.random.default_rng(seed), pool.members[0]
+        most = min(pairs, SYSTEMS if method == "sample" else MOMENT_SYSTEMS)
+
+        def systems_of(member: Posterior) -> StateSpace:
+            if method == "sample":
+                return member.systems(most, rng, new_sequence=True)
+            return member.marginal_systems(most, new_sequence=True)
+
+        systems = pool.stack(systems_of, most)
+        if doubted is not None and lead.size == 1:
+            linear = self.model.mean == "linear"
+            systems = with_doubtful_slopes(spread_over(systems, most), doubted, linear, rng)
+        self.systems, self.count = jax.device_put(systems), len(systems.initial.mean)
         self.pairs = -(-pairs // self.count)
+        rules = {"sample": filter_rule(lead, self.count), "moments": exact_moments}
+        self.rule: Rule = rules.get(method, bound_moments)
+        self.lead_in = LEAD_IN * (method == "sample" and lead.smoother == "particle")
+
+    def _noise(self, rng: np.random.Generator, width: int | None = None) -> np.ndarray:
+        """By default, all that one step of every pair of paths needs."""
+        outputs = len(self.model.binding.scaling.y.scale)
+        width = width or 5 * self.systems.state_dim + outputs
+        return rng.standard_normal((self.count, self.pairs, width))
+
+    def paths_from(self, states: Gaussian, rng: np.random.Generator) -> Paths:
+        return _begin(states, self._noise(rng, self.systems.state_dim))
 
     def run(
-        self, states: Gaussian, drives: np.ndarray, stream: int, *, at_first: bool = False
-    ) -> list[np.ndarray]:
-        """Samples, component means and sds. With `at_first`, row 0 measures `states` themselves."""
-        units = self.model.binding.scaling.y
-        size, outputs = self.model.state_dim, len(units.scale)
-        check_memory(
-            f"{self.draws:,} draws of {len(drives):,} steps",
-            48 * self.draws * len(drives) * outputs,
-        )
-        rng = np.random.default_rng([self.seed, stream])
-        paths = _begin(states, rng.standard_normal((self.count, self.pairs, size)))
-        rule = None if self.method == "sample" else self.rule
-        rows = np.empty((3, self.draws, len(drives), outputs))
-        for time, drive in enumerate(drives):
-            noise = rng.standard_normal((self.count, self.pairs, 5 * size + outputs))
-            paths, row = _step(rule, self.systems, paths, drive, noise, time > 0 or not at_first)
-            rows[:, :, time] = np.asarray(row).reshape(3, -1, outputs)[:, : self.draws]
-        if not np.isfinite(rows).all():
+        self,
+        paths: Paths,
+        rows: Batch,
+        rng: np.random.Generator,
+        index: pd.Index,
+        like: Series,
+        *,
+        at_first: bool = False,
+    ) -> Forecast:
+        """The forecast of `rows`. With `at_first`, row 0 measures the paths where they stand."""
+        steps, outputs = rows.y.shape
+        check_memory(f"{self.draws:,} draws of {steps:,} steps", 48 * self.draws * steps * outputs)
+        rule, for_keys = None if self.method == "sample" else self.rule, rng.spawn(1)[0]
+        found = np.empty((3, self.draws, steps, outputs))
+        for time in range(steps):
+            keys = for_keys.integers(2**32, size=(self.count, 2), dtype=np.uint32)
+            random = self._noise(rng), keys, time > 0 or not at_first
+            paths, row = _step(rule, self.systems, paths, rows.rows(time), *random)
+            found[:, :, time] = np.asarray(row).reshape(3, -1, outputs)[:, : self.draws]
+        if not np.isfinite(found).all():
             raise FloatingPointError("The forecast overflowed: the model's mean function explodes.")
-        rows *= units.scale
-        rows[:2] += units.center
-        return list(rows)
+        units, owners = self.model.binding.scaling.y, np.arange(self.draws) % self.count
+        return Forecast(
+            self.model.output_units.restore(found[0]),
+            units.restore(found[1]),
+            units.scale * found[2],
+            index,
+            like.output_names,
+            likelihood=jax.tree.map(lambda a: np.asarray(a)[owners], self.systems.likelihood),
+        )
 
-    def drives(self, inputs: np.ndarray) -> np.ndarray:
-        return lagged(self.model.binding.scaling.u.standardise(inputs), self.model.input_lags)
+    def _filter_paths(
+        self, paths: Paths, rows: Batch, rng: np.random.Generator
+    ) -> tuple[Paths, np.ndarray]:
+        """The paths after `rows`, and each system's (time, system) log-likelihoods of them."""
+        scores, other = [], rng.spawn(1)[0]
+        for time in range(len(rows.y)):
+            random = self._noise(rng), self._noise(other, self.systems.state_dim)
+            row, uniforms = rows.rows(time), other.random(self.count)
+            paths, score = _assimilate(self.systems, paths, row, *random, uniforms)
+            scores.append(score)
+        return paths, np.array(scores)
 
-    def _filter(self, batch: Batch, origins: Sequence[int]) -> tuple[dict, np.ndarray, np.ndarray]:
-        """States before each origin, each system's running log-likelihood, and one-step PITs."""
-        seen = np.flatnonzero(batch.observed[: min(origins)].any(-1))
+    def filtered(self, batch: Batch, times: Sequence[int]) -> tuple[dict, np.ndarray]:
+        """The states before each of `times`, and each system's running log-likelihood."""
+        seen = np.flatnonzero(batch.observed[: min(times)].any(-1))
         skip = seen[-MEMORY] if len(seen) > MEMORY else 0
-        rows = batch.rows(slice(skip, None))._replace(first=np.arange(len(batch.y) - skip) == 0)
-        states, wanted, done = {}, set(origins), skip
-        scores, pits = [np.zeros((self.count, skip + 1))], []
+        rows = batch.rows(slice(skip, None))
+        rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))
+        states, wanted, done = {}, set(times), skip
+        scores = [np.zeros((self.count, skip + 1))]
         for filtered in filter_chunks(self.rule, self.systems, rows):
-            times = range(done, done + filtered.log_likelihood.shape[1])
-            for time in wanted.intersection(t + 1 for t in times):
+            after = range(done + 1, done + 1 + filtered.log_likelihood.shape[1])
+            for time in wanted.intersection(after):
                 states[time] = jax.tree.map(np.array, at_times(filtered.state, time - 1 - done))
-            sd = np.sqrt(np.diagonal(filtered.output.cov, axis1=-2, axis2=-1))
-            pits.append(ndtr((batch.y[times] - filtered.output.mean) / sd).mean(0))
-            scores.append(np.asarray(filtered.log_likelihood))
-            done = times.stop
-        if self.method == "bound" and self.posterior.smoother == "variational":
-            states = {origin: self._last_of_q(batch.rows(slice(origin))) for origin in wanted}
-        one_step = np.where(rows.observed, np.concatenate(pits), np.nan)
-        return states, np.cumsum(np.concatenate(scores, 1), 1), one_step
+            scores.append(filtered.log_likelihood)
+            done += len(after)
+        return states, np.cumsum(np.concatenate(scores, 1), 1)
 
     def _last_of_q(self, history: Batch) -> Gaussian:
         """Cundy predicts from the last marginal of the history's own q(x)."""
-        moments = _moments(variational_chain(self.posterior, history.padded()))
+        moments = _moments(variational_chain(self.pool.members[0], history.padded()))
         return Gaussian(*(np.asarray(part)[None, history.length - 1] for part in moments[:2]))
 
-    def forecast(self, history: Series, inputs: np.ndarray) -> tuple[Forecast, np.ndarray]:
-        """What follows `history`, and the PITs of the history's own one-step forecasts."""
-        index = history.future_index(len(inputs))
-        origin = len(history)
-        states, _, pits = self._filter(self.model.prepare(history)[1], [origin])
-        drives = self.drives(np.vstack([history.u, inputs]))[origin:]
-        return self.labelled(self.run(states[origin], drives, origin), index, history), pits
+    def begins(self, origins: Sequence[int]) -> list[int]:
+        """The rows before which forecasts from `origins` need the Gaussian filter's states."""
+        return [max(origin - self.lead_in, 1) for origin in origins]
 
-    def rolling(self, data: Series, origins: Sequence[int], horizon: int) -> Iterator[Forecast]:
+    def forecast(
+        self, states: dict, data: Series, batch: Batch, origin: int, horizon: int, joint: bool
+    ) -> tuple[Forecast, np.ndarray | None]:
+        """From one origin, and if `joint`, the particles' log-likelihoods of what followed."""
+        (early,), ahead = self.begins([origin]), slice(origin, origin + horizon)
+        state, rng = states[early], np.random.default_rng([self.seed, origin])
+        own_q = self.pool.members[0].smoother == "variational" and not self.model.sequence_offsets
+        if self.method == "bound" and own_q and self.count == 1:
+            state = self._last_of_q(batch.rows(slice(origin)))
+        paths = self._filter_paths(
+            self.paths_from(state, rng), batch.rows(slice(early, origin)), rng
+        )[0]
+        # The filter gets the forecast's own random numbers, so that the two agree at the first step.
+        scores = self._filter_paths(paths, batch.rows(ahead), deepcopy(rng))[1] if joint else None
+        forecast = self.run(paths, batch.rows(ahead), rng, data.index[ahead], data)
+        return replace(forecast, history=data[:origin]), scores
+
+    def rolling(
+        self, data: Series, origins: Sequence[int], horizon: int, joint: bool
+    ) -> Iterator[Forecast]:
         """Forecasts of data[origin : origin + horizon] from data[:origin], by one filter pass."""
-        batch = self.model.prepare(data)[1]
-        states, running, _ = self._filter(batch.rows(slice(max(origins) + horizon)), origins)
-        log_scale = batch.observed @ np.log(self.model.binding.scaling.y.scale)
+        batch = self.model.prepare(data)[1].rows(slice(max(origins) + horizon))
+        states, running = self.filtered(batch, self.begins(origins))
+        log_scale = batch.observed @ np.log(self.model.output_units.scale)
+        by_particles = joint and self.method == "sample"
         for done, origin in enumerate(origins):
             report(f"forecast {done + 1} of {len(origins)}")
-            ahead = slice(origin, origin + horizon)
+            forecast, scores = self.forecast(states, data, batch, origin, horizon, by_particles)
             paths = running[:, origin + 1 : origin + horizon + 1] - running[:, [origin]]
-            joint = logsumexp(paths, 0, b=1 / self.count) - np.cumsum(log_scale[ahead])
-            arrays = self.run(states[origin], batch.drive[ahead], origin)
-            yield self.labelled(arrays, data.index[ahead], data[:origin], joint)
+            paths = paths if scores is None else np.cumsum(scores.T, 1)
+            density = logsumexp(paths, 0, b=1 / self.count)
+            density -= np.cumsum(log_scale[origin : origin + horizon])
+            yield replace(forecast, joint_log_density=density if joint else None)
 
-    @staticmethod
-    def labelled(
-        arrays: list[np.ndarray], index: pd.Index, history: Series, joint: Any = None
-    ) -> Forecast:
-        samples, mean, sd = arrays
-        return Forecast(samples, mean, sd, index, history.output_names, history, joint)
+    def backtests(
+        self, states: dict, batch: Batch, origins: np.ndarray, horizon: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """See `backtests.simulate_from`."""
+        before = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *(states[o] for o in origins))
+        rng = np.random.default_rng([self.seed, 0, 1])
+        return backtests.simulate_from(self.systems, before, batch, origins, horizon, rng)
 
 
 _moments = jax.jit(lambda chain: chain.moments())

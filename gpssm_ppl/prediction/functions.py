@@ -6,7 +6,7 @@ from jax import Array
 
 from gpssm_ppl.data.limits import check_count, check_memory
 from gpssm_ppl.inference.posterior import Posterior
-from gpssm_ppl.models.batch import Units
+from gpssm_ppl.models.sites import input_units
 from gpssm_ppl.models.state_space import Conditional
 from gpssm_ppl.numerics.runtime import compiled
 
@@ -40,8 +40,9 @@ def function_draws(
     check_memory(f"{draws:,} draws at {len(x):,} points", 40 * entries)
     points = scaling.x.standardise(x)
     if u is not None:
-        lagged_units = Units(*(np.tile(a, posterior.model.input_lags + 1) for a in scaling.u))
-        points = np.hstack([points, lagged_units.standardise(u)])
+        points = np.hstack(
+            [points, input_units(scaling, posterior.model.input_lags).standardise(u)]
+        )
     rng = np.random.default_rng(seed)
     blocks = [
         predict_all(getattr(systems, part), points)

@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gpssm_ppl.inference.gaussian_filter import Rule
+from gpssm_ppl.inference.gaussian_filter import Rule, regression_gain
 from gpssm_ppl.models.state_space import Conditional, Gaussian, with_inputs
-from gpssm_ppl.numerics.linalg import cholesky, diagonal, invert, matmul, matvec, sandwich
+from gpssm_ppl.numerics.linalg import cholesky, diagonal, matmul, matvec, sandwich
 
 BEND = 0.15  # the tangent may miss f by this share of the component's standard deviation
 PROBE = 1.5  # in standard deviations: how far from m the miss is measured
@@ -43,19 +43,24 @@ def _sharing(component: Gaussian, value: Array) -> Paths:
     return Paths(value, copies)
 
 
-def advance_samples(part: Conditional, paths: Paths, drive: Array, noise: Array) -> Paths:
-    """Push paths through f or g. `noise` is (path, 2 × state + output)."""
+def advance_samples(
+    part: Conditional, paths: Paths, drive: Array, noise: Array
+) -> tuple[Paths, Gaussian, Array]:
+    """Push paths through f or g. `noise` is (path, 2 × state + output).
+
+    With the new paths come the Gaussians that they left, as cut, and the covariance with those.
+    """
     x, (mean, cov) = paths
     size = x.shape[-1]
     probe, bridge, shock = jnp.split(noise, [size, 2 * size], -1)
     output = part.output(with_inputs(x, drive))
     slope = part.slope(with_inputs(x, drive), size)
-    gap, spread, lift = mean - x, sandwich(slope, cov), jnp.zeros_like(output.mean)
+    gap, lift = mean - x, jnp.zeros_like(output.mean)
 
     def mean_at(states: Array) -> Array:
         return part.predict(with_inputs(states, drive))[0]
 
-    if part.gp is not None:
+    if not part.is_linear:
         root = cholesky(cov)
         offset = PROBE * matvec(root, jnp.sign(probe))
         # The cut must not depend on x, or x would no longer be a draw of its component.
@@ -67,12 +72,11 @@ def advance_samples(part: Conditional, paths: Paths, drive: Array, noise: Array)
         shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
         share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
         gap = share * gap + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
-        spread = share[..., None] * spread
+        cov = share[..., None] * cov
         lift = share * (up + down) / PROBE**2  # tangents at draws miss E f by tr(f'' P)
-    return Paths(
-        output.mean + matvec(cholesky(output.cov), shock),
-        Gaussian(output.mean + lift + matvec(slope, gap), spread + output.cov),
-    )
+    moved = Gaussian(output.mean + lift + matvec(slope, gap), sandwich(slope, cov) + output.cov)
+    value = output.mean + matvec(cholesky(output.cov), shock)
+    return Paths(value, moved), Gaussian(x + gap, cov), matmul(slope, cov)
 
 
 def advance_moments(
@@ -81,6 +85,6 @@ def advance_moments(
     """Push the one Gaussian that the paths share, and draw each path's value given its last."""
     state = jax.tree.map(lambda leaf: leaf[0], paths.component)
     output, cross_cov = rule(part, state, drive)
-    gain = matmul(cross_cov, invert(state.cov + 1e-30 * jnp.eye(len(state.mean)))[0])
+    gain = regression_gain(cross_cov, state.cov)
     shock = matvec(cholesky(output.cov - sandwich(gain, state.cov)), noise[:, -len(output.mean) :])
     return _sharing(output, output.mean + matvec(gain, paths.value - state.mean) + shock)

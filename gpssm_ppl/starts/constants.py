@@ -1,40 +1,22 @@
-"""Settling a model's constants from data and a path of states."""
+"""Settling a model's constants, and a start, from a path of states."""
 
+from collections.abc import Collection
+from typing import Any
+
+import jax
 import numpy as np
 
-from gpssm_ppl.data.series import Series
-from gpssm_ppl.inference.starting import filled_outputs, start_at
-from gpssm_ppl.models.batch import Batch, Scaling, Units
-from gpssm_ppl.models.binding import Affine
+from gpssm_ppl.models.assembly import LARGEST_POLE
+from gpssm_ppl.models.batch import Batch, Units
+from gpssm_ppl.models.binding import Affine, Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.models.state_space import Gaussian
-from gpssm_ppl.starts.subspace import regress
+from gpssm_ppl.models.state_space import Gaussian, step_inputs
+from gpssm_ppl.numerics.runtime import compiled
+from gpssm_ppl.starts.lags import filled_outputs, regress
+from gpssm_ppl.starts.signals import Training, reads_states
 
-LARGEST_POLE = 0.999  # slow enough to follow an integrator for hundreds of steps
-
-
-def scaled(model: GPSSM, sequences: list[Series]) -> GPSSM:
-    """The model with the data's scaling, and data-free values for its other constants.
-
-    States that the emission reads directly have their output's units, and the states after them
-    borrow those scales in turn, so that one number can be the prior for all of them.
-    """
-    y, u = (np.concatenate([getattr(series, part) for series in sequences]) for part in "yu")
-    model = model.data_free(y.shape[1], u.shape[1])
-    if not model.standardize:
-        return model
-    size = model.state_dim
-    outputs = Units(np.nanmean(y, 0), np.nanstd(y, 0))
-    inputs = Units(u.mean(0), np.where(np.ptp(u, 0) > 0, u.std(0), np.abs(u[0]) + (u[0] == 0)))
-    states = model.binding.scaling.x
-    if reads_states(model):
-        states = Units(np.r_[outputs.center, np.zeros(size)][:size], np.resize(outputs.scale, size))
-    return model.replace(binding=model.binding._replace(scaling=Scaling(outputs, inputs, states)))
-
-
-def reads_states(model: GPSSM) -> bool:
-    """Whether the first states are the outputs, or begin as them under a GP emission."""
-    return model.emission != "linear" and len(model.binding.scaling.y.scale) <= model.state_dim
+LIKELIHOOD_STARTS = {"degrees_of_freedom": 4.0, "concentration": 10.0}
+NOISE_SHARE = 0.3  # of the linear mean's errors, at which each noise starts
 
 
 def in_units_of(model: GPSSM, states: np.ndarray) -> tuple[GPSSM, np.ndarray]:
@@ -45,8 +27,7 @@ def in_units_of(model: GPSSM, states: np.ndarray) -> tuple[GPSSM, np.ndarray]:
         own &= np.ptp(states, 0) > 0
         units = Units(*np.where(own, [states.mean(0), states.std(0)], scaling.x))
         scaling = scaling._replace(x=units)
-    model = model.replace(binding=model.binding._replace(scaling=scaling))
-    return model, scaling.x.standardise(states)
+    return model.with_constants(scaling=scaling), scaling.x.standardise(states)
 
 
 def stabilised(mean: Affine, center: np.ndarray) -> Affine:
@@ -64,7 +45,7 @@ def stabilised(mean: Affine, center: np.ndarray) -> Affine:
 
 
 def _step_points(batch: Batch, states: np.ndarray) -> np.ndarray:
-    return np.hstack([np.roll(states, 1, 0), batch.drive])[~batch.first]
+    return step_inputs(states, batch)[~batch.first]
 
 
 def linear_mean(batch: Batch, states: np.ndarray) -> Affine:
@@ -87,9 +68,9 @@ def spread_points(points: np.ndarray, count: int) -> np.ndarray:
     return points[chosen] + repeated[:, None] * nudge
 
 
-def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
+def settled(model: GPSSM, training: Training, states: np.ndarray) -> GPSSM:
     """A scaled model with its other constants taken from standardised `states`, and its start."""
-    binding, count = model.binding, model.num_inducing
+    binding, count, batch = model.binding, model.num_inducing, training.signals
     points = _step_points(batch, states)
     inducing = {"v": np.tile(spread_points(points, count), (model.state_dim, 1, 1))}
     if model.emission == "gp":
@@ -103,4 +84,51 @@ def settled(model: GPSSM, batch: Batch, states: np.ndarray) -> GPSSM:
     if model.emission == "linear" or not reads_states(model):
         binding = binding._replace(readout=Affine(*regress(states, filled_outputs(batch))))
     model = model.replace(binding=binding)
-    return model.replace(start=start_at(model, batch, states))
+    return model.replace(start=start_at(model, training, states))
+
+
+def start_at(model: GPSSM, training: Training, states: np.ndarray) -> Start:
+    """A start at these states, with noises at a share of the linear mean's errors."""
+    binding, batch = model.binding, training.signals
+    points = step_inputs(states, batch)
+    errors = (states - points @ binding.mean.matrix.T - binding.mean.offset)[~batch.first]
+    spread = np.where(points.std(0) > 1e-8, points.std(0), 1.0)
+    size, outputs = states.shape[1], batch.y.shape[1]
+    left = np.sqrt((errors**2).sum(0) / max(len(errors), 1)) + 1e-3 * spread[:size]
+    seen = np.sqrt(binding.readout.matrix**2 @ left**2) + 1e-3 * left.mean()
+    misfit = batch.y - states @ binding.readout.matrix.T - binding.readout.offset
+    misfit = np.sqrt((batch.observed * misfit**2).sum(0) / np.maximum(batch.observed.sum(0), 1))
+    no_gp = {site: np.zeros(z.shape[:2]) for site, z in binding.inducing.items()}
+    own = {
+        "lengthscale": np.tile(spread * len(spread) ** 0.5, (size, 1)),
+        "signal_sd": left,
+        "process_noise": NOISE_SHARE * left,
+        "observation_noise": np.hypot(NOISE_SHARE * seen, misfit),
+        "mean_matrix": binding.mean.matrix,
+        "mean_offset": binding.mean.offset,
+        "emission_matrix": binding.readout.matrix,
+        "emission_offset": binding.readout.offset,
+        "observation_correlation": np.eye(outputs),
+        "emission_lengthscale": np.tile(spread[:size] * size**0.5, (outputs, 1)),
+        "emission_signal_sd": NOISE_SHARE * seen,
+    } | {name: np.full(outputs, value) for name, value in LIKELIHOOD_STARTS.items()}
+    sites = in_own_units(model, own | training.shifts | no_gp) | no_gp
+    return Start(fingerprint(training.batch), states, sites)
+
+
+@compiled
+def _units(model: GPSSM) -> dict[str, tuple[Units, Any]]:
+    sites = model.hyperparameters().items()
+    return {name: (site.units, None if site.is_free else site.prior) for name, site in sites}
+
+
+def in_own_units(
+    model: GPSSM, standardised: dict[str, Any], only: Collection[str] | None = None
+) -> dict[str, np.ndarray]:
+    """Every hyperparameter in the data's units. The user's sites take their typical values."""
+    users = {name: 0.0 for code in model.code.values() for name in code.sites}
+    return {
+        name: units.restore((standardised | users)[name]) if fixed is None else fixed
+        for name, (units, fixed) in jax.device_get(_units(model)).items()
+        if only is None or name in only
+    }

@@ -17,13 +17,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from gpssm_ppl.inference.starting import delayed, filled_outputs
 from gpssm_ppl.models.batch import Batch, Units
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import with_inputs
 from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.starts.constants import linear_mean
-from gpssm_ppl.starts.subspace import regress
+from gpssm_ppl.starts.lags import delayed, filled_outputs, regress
 
 HORIZON = 30
 LAGS, MOST_PAST = 10, 40  # rows that the encoder reads, and columns

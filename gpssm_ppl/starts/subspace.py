@@ -7,18 +7,8 @@ are a basis for the state.
 
 import numpy as np
 
-from gpssm_ppl.inference.starting import delayed, filled_outputs
 from gpssm_ppl.models.batch import Batch
-
-
-def regress(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and offset of least squares, with a ridge that only settles ties."""
-    x_center, y_center = inputs.mean(0), targets.mean(0)
-    centred = inputs - x_center
-    spread = centred.T @ centred
-    ridge = 1e-9 * np.diag(np.diag(spread)) + 1e-30 * np.eye(len(spread))
-    matrix = np.linalg.solve(spread + ridge, centred.T @ (targets - y_center)).T
-    return matrix, y_center - matrix @ x_center
+from gpssm_ppl.starts.lags import delayed, filled_outputs, regress
 
 
 def principal_components(values: np.ndarray, count: int) -> np.ndarray:

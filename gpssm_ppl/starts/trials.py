@@ -1,4 +1,4 @@
-"""Choosing among starts: short variational fits, scored by forecasts of the training data.
+"""Ranking starts: short variational fits, scored by forecasts of the training data.
 
 The bound rewards one-step prediction, and among starts the highest bound often forecasts worst. It
 only screens them: on a chaotic system, a start that calls everything noise has good long forecasts.
@@ -7,22 +7,26 @@ only screens them: on a chaotic system, a start that calls everything noise has 
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gpssm_ppl.inference import variational
-from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
-from gpssm_ppl.inference.starting import start_path, system_along
+from gpssm_ppl.inference.driver import drive, pose
+from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.inference.starting import regressed_v, start_path, system_along
 from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.binding import Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import step_inputs
-from gpssm_ppl.numerics.linalg import gram
 from gpssm_ppl.numerics.progress import listening_as
 from gpssm_ppl.numerics.runtime import compiled
+from gpssm_ppl.prediction.backtests import ORIGINS, crps
+from gpssm_ppl.prediction.forecaster import Forecaster
+from gpssm_ppl.prediction.pool import Pool
 
 HORIZON = 30
-ORIGINS = 64
+SCORED_ROWS = 2048  # the last of a longer series
+SYSTEMS = 8  # draws of f under which a posterior's forecasts are scored
 TRIAL_ITERATIONS, WINNER_ITERATIONS = 60, 300
 SCREEN = 0.3  # nats an observed value, by which a start's bound may trail the highest
 
@@ -31,26 +35,6 @@ class Trial(NamedTuple):
     model: GPSSM  # which starts where the trial ended
     bound: float
     error: float
-
-
-@compiled
-def _errors(
-    model: GPSSM, sites: dict, factors: dict, batch: Batch, origins: Array
-) -> tuple[Array, Array]:
-    """The summed squared errors of Gaussian forecasts at each horizon, and their number."""
-    system = model.state_space(sites).given(sites, jax.tree.map(gram, factors))
-    states = run_filter(quadrature, system, batch).state
-
-    def squares(origin: Array) -> tuple[Array, Array]:
-        rows = batch.rows((origin + jnp.arange(HORIZON)) % len(batch.y))
-        blind = rows._replace(observed=jnp.zeros_like(rows.observed))
-        before = jax.tree.map(lambda leaf: leaf[origin - 1], states)
-        forecast = run_filter(quadrature, system, blind, before).output.mean
-        counted = rows.observed & (jnp.cumsum(rows.first) == 0)[:, None]
-        return jnp.where(counted, (rows.y - forecast) ** 2, 0.0).sum(-1), counted.sum(-1)
-
-    total, count = jax.vmap(squares)(origins)
-    return total.sum(0), count.sum(0)
 
 
 @compiled
@@ -68,40 +52,78 @@ def step_error(model: GPSSM, batch: Batch) -> float:
     return float(_step_error(model, model.start.sites, padded, path))
 
 
-def typical_error(squares: np.ndarray) -> float:
-    """The geometric mean of the RMSE by horizon, in which a chaotic system's first steps count."""
-    return float(np.exp(np.log(squares + 1e-300).mean() / 2))
+def typical_error(errors: np.ndarray) -> float:
+    """The geometric mean of errors by horizon, in which a chaotic system's first steps count."""
+    return float(np.exp(np.log(errors + 1e-300).mean()))
 
 
-def refined(model: GPSSM, batch: Batch, iterations: int) -> Trial:
-    """The outcome of some variational steps from the model's start."""
-    assert model.start
-    padded = batch.padded()
+def training_error(posterior: Posterior, batch: Batch) -> float:
+    """The typical CRPS of forecasts from origins all over the batch; infinite if they explode."""
+    batch = batch.rows(slice(-SCORED_ROWS, None))
+    later = np.flatnonzero(~batch.first[1:]) + 1
+    origins = np.unique(later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)])
+    forecaster = Forecaster(Pool((posterior,)), "sample", 2 * SYSTEMS, seed=0)
     try:
-        best = variational.optimise(model, padded, iterations, variational.TOLERANCE * batch.length)
+        states = forecaster.filtered(batch, origins.tolist())[0]
     except FloatingPointError:
-        return Trial(model, -np.inf, np.inf)
-    found = best.extra
-    start = model.start._replace(states=found["chain"].mean[: batch.length], sites=found["sites"])
-    model = model.with_inducing(best.position.inducing).replace(start=start)
-    later = np.flatnonzero(~batch.first)
-    origins = later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)]
-    total, count = jax.device_get(_errors(model, found["sites"], found["factors"], padded, origins))
-    error = typical_error(total[count > 0] / count[count > 0]) if count.any() else 0.0
-    return Trial(model, float(found["bound"]), error if np.isfinite(error) else np.inf)
+        return np.inf
+    samples, y = forecaster.backtests(states, batch, origins, HORIZON)
+    if not np.isfinite(samples).all():
+        return np.inf
+    totals, counts = np.nansum(crps(samples, y), 0), (~np.isnan(y)).sum(0)
+    return typical_error(totals[counts > 0] / counts[counts > 0]) if counts.any() else 1.0
 
 
-def best_start(entrants: list[GPSSM], batch: Batch) -> GPSSM:
-    """The best of one model's several starts, which come in order of preference, refined."""
+def starting_at_its_end(posterior: Posterior, batch: Batch) -> GPSSM:
+    """The posterior's model, whose start is its mean path if it is a point, or its last draw."""
+    model = posterior.model
+    sites = {name: values[0, -1] for name, values in posterior.sites.items()}
+    sites = (model.start.sites if model.start else {}) | sites
+    paths = posterior.states[0] if posterior.size == 1 else posterior.states[0, -1:]
+    start = Start(fingerprint(batch), model.binding.scaling.x.standardise(paths.mean(0)), sites)
+    if posterior.redraw_f:  # pseudo-targets whiten v by another matrix
+        padded, free = batch.padded(), model.unconstrain(sites)
+        sites |= jax.device_get(regressed_v(model, free, padded, start_path(model, start, padded)))
+    return model.replace(start=start, rivals=())
+
+
+def refined(model: GPSSM, batch: Batch, iterations: int) -> Posterior | None:
+    """Some variational steps from the model's start, unless they fail."""
+    # The closed form is the faster, so a Matérn kernel borrows the smooth one's start.
+    smooth = model if callable(model.mean) else model.replace(kernel="se")
+    try:
+        problem = pose(smooth, batch, variational.Options(iterations))
+        return drive(variational, problem, jax.random.key(0))
+    except FloatingPointError:
+        return None
+
+
+def _moved(model: GPSSM, posterior: Posterior | None, batch: Batch) -> GPSSM:
+    if posterior is None:
+        return model
+    return starting_at_its_end(posterior, batch).replace(kernel=model.kernel)
+
+
+def polished(model: GPSSM, batch: Batch) -> GPSSM:
+    with listening_as("refining the start"):
+        return _moved(model, refined(model, batch, WINNER_ITERATIONS), batch)
+
+
+def ranked(entrants: list[GPSSM], batch: Batch) -> GPSSM:
+    """The best of one model's starts, which come in order of preference, with the rest as rivals."""
     trials = []
     for number, model in enumerate(entrants):
         with listening_as(f"trying start {number + 1} of {len(entrants)}"):
-            trials.append(refined(model, batch, TRIAL_ITERATIONS))
+            if posterior := refined(model, batch, TRIAL_ITERATIONS):
+                scores = posterior.diagnostics["bound"], training_error(posterior, batch)
+                trials.append(Trial(_moved(model, posterior, batch), *scores))
+    if not trials:
+        return entrants[0]
     lowest = max(trial.bound for trial in trials) - SCREEN * batch.observed.sum()
-    best, *rivals = (trial for trial in trials if trial.bound >= lowest)
+    best, *others = (trial for trial in trials if trial.bound >= lowest)
     # Errors on the training rows flatter a fit by about 2 × parameters / rows.
     margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
-    for rival in rivals:
-        best = rival if margin * rival.error < best.error else best
-    with listening_as("refining the best start"):
-        return refined(best.model, batch, WINNER_ITERATIONS).model
+    for other in others:
+        best = other if margin * other.error < best.error else best
+    rivals = sorted((trial for trial in trials if trial is not best), key=lambda trial: trial.error)
+    return polished(best.model, batch).replace(rivals=tuple(trial.model for trial in rivals))

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from gpssm_ppl.models.priors import EMISSION_SITES
 from typer.testing import CliRunner
 
 import gpssm_ppl as gp
 from gpssm_ppl.cli import app, flags, terminal
 from gpssm_ppl.cli.terminal import in_flags
 from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES, Backend
-from gpssm_ppl.models.priors import EMISSION_SITES
 from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.prediction.forecaster import METHODS
 from gpssm_ppl.reporting import report

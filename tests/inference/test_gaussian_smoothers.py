@@ -10,10 +10,10 @@ from scipy.stats import multivariate_normal, norm
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import gaussian_filter
-from gpssm_ppl.inference.chain import Chain, colour_all, linearise
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import collapse, path_evidence
+from gpssm_ppl.numerics.chain import Chain, colour_all, linearise
 
 RULES = ["exact_moments", "bound_moments", "quadrature"]
 

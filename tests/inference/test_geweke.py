@@ -15,8 +15,8 @@ from numpyro import handlers
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import joint_move, pgas
-from gpssm_ppl.inference.chain import Linearised
 from gpssm_ppl.models.state_space import log_joint
+from gpssm_ppl.numerics.chain import Linearised
 from gpssm_ppl.numerics.linalg import diagonal
 from gpssm_ppl.numerics.runtime import compiled, in_float64
 

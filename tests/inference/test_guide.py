@@ -11,8 +11,8 @@ from scipy.linalg import block_diag
 from scipy.optimize import rosen, rosen_der
 
 import gpssm_ppl as gp
-from gpssm_ppl.inference.chain import Chain
 from gpssm_ppl.inference.variational import natural_gradient
+from gpssm_ppl.numerics.chain import Chain
 from gpssm_ppl.numerics.optimise import maximise
 from gpssm_ppl.numerics.runtime import compiled
 

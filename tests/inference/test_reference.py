@@ -11,9 +11,9 @@ from numpyro.distributions import LogNormal, Normal
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import bound
-from gpssm_ppl.inference.chain import Chain, Moments
 from gpssm_ppl.inference.gaussian_filter import bound_moments
 from gpssm_ppl.models.state_space import Gaussian
+from gpssm_ppl.numerics.chain import Chain, Moments
 from gpssm_ppl.numerics.expectations import psi_statistics
 from gpssm_ppl.numerics.linalg import gram
 from gpssm_ppl.numerics.runtime import _compiler_options

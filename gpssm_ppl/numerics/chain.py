@@ -12,14 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gpssm_ppl.models.batch import Batch
-from gpssm_ppl.models.state_space import (
-    Gaussian,
-    StateSpace,
-    observed_precision,
-    or_initial,
-    step_inputs,
-)
 from gpssm_ppl.numerics.linalg import (
     cholesky,
     diagonal,
@@ -130,25 +122,6 @@ class Linearised(NamedTuple):
     def posterior(self) -> Chain:
         shift, gain, factor = self.conditionals()
         return Chain(run_forward(gain, shift[..., None])[..., 0], gain, factor)
-
-
-def linearise_emission(system: StateSpace, batch: Batch, path: Array) -> tuple[Array, Array]:
-    """Each observation's precision and information about its state, linearised at `path`."""
-    output = system.emission.output(path)
-    slope = system.emission.slope(path, system.state_dim)
-    weighted = matmul(transpose(slope), observed_precision(output.cov, batch.observed)[0])
-    return matmul(weighted, slope), matvec(weighted, batch.y - output.mean + matvec(slope, path))
-
-
-def linearise(system: StateSpace, batch: Batch, path: Array) -> Linearised:
-    """The model with f and g replaced by their tangents along `path`."""
-    points = step_inputs(path, batch)
-    moved = system.transition.output(points)
-    slope = system.transition.slope(points, system.state_dim) * ~batch.first[:, None, None]
-    intercept = moved.mean - matvec(slope, jnp.roll(path, 1, 0))
-    shift, cov = or_initial(system, batch.first, Gaussian(intercept, moved.cov))
-    precision = jnp.eye(system.state_dim) / diagonal(cov)[..., None]
-    return Linearised(slope, shift, precision, *linearise_emission(system, batch, path))
 
 
 @jax.jit

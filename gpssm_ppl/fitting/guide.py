@@ -16,14 +16,15 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.infer.elbo import ELBO
 
-from gpssm_ppl.data.series import Data
-from gpssm_ppl.inference.chain import Chain
-from gpssm_ppl.inference.posterior import require_closed_form
+from gpssm_ppl.data.series import Data, as_sequences
+from gpssm_ppl.fitting.bind import with_start
 from gpssm_ppl.inference.starting import starting_point
 from gpssm_ppl.inference.variational import Position, objective, to_unconstrained
+from gpssm_ppl.models.batch import Units
 from gpssm_ppl.models.distributions import TimeSeriesDistribution
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.numerics.linalg import gram
+from gpssm_ppl.numerics.chain import Chain
+from gpssm_ppl.numerics.linalg import gram, inverse_factor, matvec
 from gpssm_ppl.numerics.runtime import require_float64
 
 _objective = jax.jit(objective)  # SVI first runs a guide uncompiled, one operation at a time
@@ -41,13 +42,27 @@ class MarkovChain(TimeSeriesDistribution):
         )
 
 
+class InducingValues(TimeSeriesDistribution):
+    """N(mean, F Fᵀ) for each GP. NumPyro's own would factor a stack, which can deadlock."""
+
+    def __init__(self, mean: Array, factor: Array) -> None:
+        super().__init__(factor, Units(mean, 1.0), jnp.ones(mean.shape, bool))
+
+    def from_noise(self, noise: Array) -> Array:
+        return matvec(self.parts, noise)
+
+    def standardised_log_prob(self, value: Array) -> Array:
+        whitener, log_det = inverse_factor(gram(self.parts))
+        return dist.Normal().log_prob(matvec(whitener, value)).sum() - log_det.sum()
+
+
 class GaussianMarkovGuide:
     """The guide for `model` on `data`. Z stays where the model has it."""
 
     def __init__(self, model: GPSSM, data: Data) -> None:
         require_float64()
-        require_closed_form(model, "This guide")
-        self.model, self.batch = model.prepare(data)
+        model, self.batch = model.prepare(data)
+        self.model = with_start(model, as_sequences(data))
         free, chain = starting_point(self.model, self.batch)
         self.start = {f"x_{name}": a for name, a in to_unconstrained(chain)._asdict().items()}
         self.start |= {f"{name}_unconstrained": value for name, value in free.items()}
@@ -67,16 +82,16 @@ class GaussianMarkovGuide:
         for name in self.free_names:
             # With the Jacobian, the point is the prior's mode in unconstrained coordinates.
             value, raw = found["sites"][name], params[f"{name}_unconstrained"]
-            log_jacobian = jnp.sum(priors[name].transform.log_abs_det_jacobian(raw, value))
+            log_jacobian = jnp.sum(
+                priors[name].given(found["sites"]).transform.log_abs_det_jacobian(raw, value)
+            )
             numpyro.sample(name, dist.Delta(value, -log_jacobian, event_dim=value.ndim))
         for name, factor in found["factors"].items():
-            numpyro.sample(
-                name, dist.MultivariateNormal(found["sites"][name], gram(factor)).to_event()
-            )
+            numpyro.sample(name, InducingValues(found["sites"][name], factor))
         everywhere = jnp.ones(found["chain"].mean.shape, bool)
         numpyro.sample("f_residual", dist.Normal().expand(everywhere.shape).to_event())
         numpyro.sample("x", MarkovChain(found["chain"], self.model.binding.scaling.x, everywhere))
-        if self.model.emission == "gp":
+        if "emission_v" in found["factors"]:
             numpyro.sample("g_residual", dist.Normal().expand(self.batch.y.shape).to_event())
 
 

@@ -1,0 +1,291 @@
+"""`marginal`: the states integrated out by a Gaussian filter, and HMC on all that is left.
+
+For given inducing values v and hyperparameters θ, a filter gives the prediction-error likelihood
+
+    log p(y | v, θ) ≈ Σ_t log ∫ p(y_t | x) N(x | m_t, P_t) dx,
+
+with B added to Q. So the states follow every change of the dynamics, which is the tie that the
+factorised backends cut (compare Lin, Sun, Yin and Thiéry 2024, *Ensemble Kalman filtering meets
+Gaussian process SSM for non-mean-field and online inference*). The filter takes moments by
+quadrature with one or two states, and by f's tangent with more.
+
+1. Climb log p(y | v, θ) + log p(v, θ) - Σ_i γ_i log s_i by L-BFGS, in rounds. Each round begins
+   with the Fisher information F of the prediction errors, as the first guess at the Hessian. γ_i
+   counts the entries of state i's v that the data determine, and its term stands in for their Occam
+   factor: without it, the amplitude s would grow so that v could shrink (MacKay 1992).
+2. Draw from p(y | v, θ) p(v, θ) by HMC with mass F. Gaussian draws with covariance F⁻¹ would leave
+   the curved ridge along which hidden states can be re-expressed.
+
+A long series is cut into windows, whose first rows only find the state.
+
+It gives up any shape but a Gaussian for the filtered state, Z stays where the start has it, and one
+short chain sees only the mode that it begins in.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from gpssm_ppl.inference.driver import Problem, Progress
+from gpssm_ppl.inference.gaussian_filter import Filtered, quick_moments, run_filter, smooth
+from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.inference.starting import regressed_v
+from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.state_space import observed_precision
+from gpssm_ppl.numerics.chain import Chain
+from gpssm_ppl.numerics.linalg import cholesky, diagonal, matvec, transpose
+from gpssm_ppl.numerics.optimise import Climb, Objective, begin, climb, flatten, unflatten
+from gpssm_ppl.numerics.runtime import compiled
+
+ROUND = 50  # iterations of L-BFGS between two Fisher informations
+WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
+WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
+
+
+class Options(NamedTuple):
+    """The states integrated out by a Gaussian filter, and a short chain of HMC on the rest.
+
+    It has converged when a round of its climb gains less than `tolerance` nats for each time step.
+    """
+
+    max_iterations: int = 300
+    tolerance: float = 0.01
+    warmup: int = 10
+    draws: int = 50
+    leapfrog_steps: int = 5
+
+
+class Position(NamedTuple):
+    free: dict[str, Any]
+    v: dict[str, Any]
+
+
+class Windows(NamedTuple):
+    rows: Batch  # (group, window, time, ...)
+    counted: Any  # (group, window, time)
+
+
+def in_windows(batch: Batch) -> Windows:
+    """A padded batch as one window, or as groups of many."""
+    if len(batch.y) <= WHOLE:
+        return jax.tree.map(lambda leaf: leaf[None, None], Windows(batch, batch.real))
+    count = -(-batch.length // WINDOW)
+    groups = -(-count // WINDOWS_AT_ONCE)
+    place = np.arange(-BURN_IN, WINDOW)
+    index = WINDOW * np.arange(groups * -(-count // groups)).reshape(groups, -1, 1) + place
+    inside = (index >= 0) & (index < batch.length)
+    rows = batch.rows(index * inside)
+    first = rows.first | ~inside | (place == place[0])
+    rows = rows._replace(first=first, observed=rows.observed & inside[..., None])
+    return Windows(rows, inside & (place >= 0))
+
+
+def _filtered(model: GPSSM, position: Position, rows: Batch) -> tuple[Filtered, Any]:
+    """Of (window, time) rows."""
+    system = model.state_space(model.constrain(position.free)[0]).given(position.v)
+    if len(rows.y) == 1:  # XLA runs a plain loop much faster than a batch of one
+        filtered = run_filter(quick_moments, system, rows.rows(0))
+        return jax.tree.map(lambda leaf: leaf[None], filtered), system
+    return jax.vmap(lambda window: run_filter(quick_moments, system, window))(rows), system
+
+
+def _log_prior(model: GPSSM, position: Position) -> Array:
+    return model.constrain(position.free)[1] - sum((v**2).sum() for v in position.v.values()) / 2
+
+
+@compiled
+@jax.value_and_grad
+def _group_density(position: Position, model: GPSSM, group: Windows, share: float) -> Array:
+    each = _filtered(model, position, group.rows)[0].log_likelihood
+    return jnp.where(group.counted, each, 0.0).sum() + share * _log_prior(model, position)
+
+
+@compiled
+def _information(position: Position, model: GPSSM, group: Windows, weight: float) -> Array:
+    """The Fisher information of a group times `weight`, plus the prior's curvature.
+
+    Under another likelihood than the Gaussian, the outer products of the rows' scores estimate it.
+    """
+    flat, unravel = ravel_pytree(position)
+
+    def factors(flat: Array) -> Array:
+        filtered, system = _filtered(model, unravel(flat), group.rows)
+        if system.likelihood:
+            return filtered.log_likelihood * group.counted
+        (mean, cov), seen = filtered.output, group.rows.observed & group.counted[..., None]
+        root = cholesky(observed_precision(jax.lax.stop_gradient(cov), seen)[0])
+        errors = matvec(transpose(root), mean + system.shift(group.rows))
+        return jnp.stack([errors, seen * jnp.log(diagonal(cov)) / 2**0.5])
+
+    slopes = jax.jacfwd(factors)(flat).reshape(-1, len(flat))
+    bends = jnp.diag(jax.hessian(lambda flat: _log_prior(model, unravel(flat)))(flat))
+    return weight * slopes.T @ slopes + jnp.diag(jnp.maximum(-bends, 0.1))
+
+
+class Target(NamedTuple):
+    """The filter's posterior, as host functions of a flat position."""
+
+    model: GPSSM
+    groups: list[Windows]
+    sample: Windows  # a few windows from all over the series
+    weight: float
+    like: Position
+
+    @classmethod
+    def of(cls, model: GPSSM, batch: Batch, like: Position) -> "Target":
+        windows = in_windows(batch)
+        flat = jax.tree.map(np.concatenate, windows)
+        used = np.flatnonzero(flat.counted.any(-1))
+        chosen = used[np.unique(np.linspace(0, len(used) - 1, FISHER_WINDOWS).astype(int))]
+        sample = jax.tree.map(lambda leaf: leaf[chosen], flat)
+        groups = [jax.tree.map(lambda a, i=i: a[i], windows) for i in range(len(windows.counted))]
+        weight = batch.length / sample.counted.sum()
+        return cls(*jax.device_put((model, groups, sample)), float(weight), like)
+
+    def density(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        position, share = unflatten(flat, self.like), 1 / len(self.groups)
+        parts = [_group_density(position, self.model, group, share) for group in self.groups]
+        return sum(float(part[0]) for part in parts), sum(flatten(part[1]) for part in parts)
+
+    def whitener(self, flat: np.ndarray) -> np.ndarray:
+        """W with W Wᵀ = F⁻¹."""
+        position = unflatten(flat, self.like)
+        information = np.asarray(_information(position, self.model, self.sample, self.weight))
+        if not np.isfinite(information).all():
+            raise FloatingPointError("The filter's information is not finite.")
+        scale = np.diag(information) ** -0.5
+        values, vectors = np.linalg.eigh(scale[:, None] * information * scale)
+        return scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-13))
+
+
+class State(NamedTuple):
+    target: Target
+    whitener: np.ndarray
+    occam: np.ndarray  # γ, at the places of the log amplitudes
+    climb: Climb  # of this round
+    trace: tuple[float, ...] = ()
+    converged: bool = False
+    chain: tuple[tuple[np.ndarray, float, np.ndarray], ...] | None = None  # with value and gradient
+    acceptances: tuple[float, ...] = ()
+    step_size: float = 0.3
+    progress: Progress = Progress()
+
+
+def _objective(target: Target, occam: np.ndarray, origin: np.ndarray) -> Objective:
+    def objective(flat: np.ndarray) -> tuple[tuple[float, float], np.ndarray]:
+        value, gradient = target.density(flat)
+        return (value - occam @ (flat - origin), value), gradient - occam
+
+    return objective
+
+
+def _round(target: Target, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray, Climb]:
+    whitener = target.whitener(flat)
+    left = unflatten((whitener**2).sum(-1), target.like).v
+    occam = jax.tree.map(np.zeros_like, target.like)
+    for site, variances in left.items():
+        if (amplitude := site.removesuffix("v") + "signal_sd") in occam.free:
+            occam.free[amplitude] = (1 - variances).clip(0).sum(-1)
+    occam = flatten(occam)
+    return whitener, occam, begin(_objective(target, occam, 0 * flat), flat, "filter's likelihood")
+
+
+def init(rng: np.random.Generator, problem: Problem) -> State:
+    model, batch, free = problem.model, problem.batch, problem.free
+    assert model.start
+    v = {site: model.start.sites[site] for site in model.binding.inducing if site not in free}
+    if not any(map(np.any, v.values())):
+        v = jax.device_get(regressed_v(model, free, batch, problem.chain.mean))
+    target = Target.of(model, batch, Position(free, v))
+    return State(target, *_round(target, flatten(target.like)))
+
+
+def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
+    return _climb(state, problem) if state.chain is None else _draw(rng, state, problem.options)
+
+
+def _climb(state: State, problem: Problem) -> State:
+    target, whitener, options = state.target, state.whitener, problem.options
+    tolerance = options.tolerance * problem.batch.length
+
+    def precondition(_: Any, __: Any, vector: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,j", whitener, np.einsum("ij,i", whitener, vector))
+
+    objective = _objective(target, state.occam, 0 * state.occam)
+    now = climb(objective, precondition, state.climb, tolerance / 4)
+    trace = (*state.trace, now.extra)
+    progress = Progress(f"iteration {len(trace)}, log density {now.extra:.1f}")
+    state = state._replace(climb=now, trace=trace, progress=progress)
+    spent = len(trace) >= options.max_iterations
+    if not (now.converged or len(now.trace) > ROUND or spent):
+        return state
+    converged = not spent and now.trace[-1] - now.trace[0] < tolerance
+    state = State(target, *_round(target, now.position), trace, converged, progress=progress)
+    if converged or spent:
+        return state._replace(chain=((now.position, *target.density(now.position)),))
+    return state
+
+
+def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
+    """One transition of HMC. It runs on the host, so the gradient is all that is compiled."""
+    assert state.chain
+    position, value, gradient = here = state.chain[-1]
+    whitener, momentum = state.whitener, rng.standard_normal(len(position))
+    energy, size = momentum @ momentum / 2 - value, state.step_size * rng.uniform(0.7, 1.3)
+    for _ in range(options.leapfrog_steps):
+        momentum = momentum + size / 2 * np.einsum("ij,i", whitener, gradient)
+        position = position + size * np.einsum("ij,j", whitener, momentum)
+        value, gradient = state.target.density(position)
+        momentum = momentum + size / 2 * np.einsum("ij,i", whitener, gradient)
+        if not (rise := momentum @ momentum / 2 - value - energy) < 100:
+            break
+    acceptance = float(np.nan_to_num(np.exp(min(-rise, 0.0))))
+    chain = (*state.chain, (position, value, gradient) if rng.random() < acceptance else here)
+    made = len(chain) - 1
+    rate = (1.5 if made <= options.warmup else 3 / made) * (acceptance - 0.7)
+    return state._replace(
+        chain=chain,
+        acceptances=(*state.acceptances, acceptance),
+        step_size=min(state.step_size * np.exp(rate), 1.0),
+        progress=Progress(f"draw {made}", made == options.warmup + options.draws),
+    )
+
+
+@compiled
+def _smoothed(model: GPSSM, position: Position, batch: Batch, noise: Array) -> tuple[dict, Array]:
+    """The sites at a position, and a draw of the states from the Gaussian smoother there."""
+    sites = model.values(position.free) | position.v
+    filtered = run_filter(quick_moments, model.state_space(sites).given(sites), batch)
+    return sites, Chain.from_moments(smooth(filtered)).colour(noise)
+
+
+def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
+    assert state.chain
+    (model, batch), kept = problem.on_device, slice(-problem.options.draws, None)
+    draws = [
+        _smoothed(model, unflatten(flat, state.target.like), batch, noise)
+        for flat, _, _ in state.chain[kept]
+        for noise in [rng.standard_normal(problem.chain.mean.shape)]
+    ]
+    sites, paths = jax.tree.map(lambda *leaves: np.stack(leaves)[None], *jax.device_get(draws))
+    log_scale = (problem.batch.observed * np.log(problem.model.output_units.scale)).sum()
+    acceptances = np.array(state.acceptances[kept])
+    return Posterior(
+        problem.model,
+        sites,
+        problem.model.binding.scaling.x.restore(paths[:, :, : problem.batch.length]),
+        smoother="marginal",
+        converged=state.converged,
+        iterations=len(state.trace),
+        objective_trace=np.array(state.trace) - log_scale,
+        diagnostics={"acceptance": float(acceptances.mean()), "step_size": float(state.step_size)},
+        sample_stats={
+            "lp": np.array([[value - log_scale for _, value, _ in state.chain[kept]]]),
+            "acceptance_rate": acceptances[None],
+        },
+    )
