@@ -90,13 +90,17 @@ class ReaderFlags:
         list[str] | None, flag("Columns by name or by number from 0, as a,b.", "COLUMNS")
     ] = None
     inputs: Annotated[list[str] | None, flag("Columns of known inputs.", "COLUMNS")] = None
-    time: Annotated[str | None, flag("The column of times or dates.", "COLUMN")] = None
+    time: Annotated[list[str] | None, flag("The times, or their parts as a,b.", "COLUMNS")] = None
     group: Annotated[str | None, flag("The column that names each sequence.", "COLUMN")] = None
     missing: Annotated[list[str] | None, flag("A code for no value. Repeatable.", "CODE")] = None
+    keep: Annotated[list[str] | None, flag("A real value that looks like a code.", "VALUE")] = None
     date_format: Annotated[str | None, flag("Such as %d/%m/%Y.", "FORMAT")] = None
     decimal: Annotated[str | None, flag("The decimal mark.", "MARK")] = None
     step: Annotated[str | None, flag("The spacing of the times: 0.5, 15min, MS.", "SIZE")] = None
     fill_inputs: Annotated[str | None, flag("Repeat the last known input in gaps.", "hold")] = None
+    consecutive: Annotated[
+        bool, Option("--consecutive", help="Take the rows as they lie, whatever their dates.")
+    ] = False
     separator: Annotated[str | None, flag("The character between cells.", "MARK")] = None
     header: Annotated[bool | None, flag("Whether the first row names the columns.")] = None
     skip_rows: Annotated[int, flag("Lines to ignore at the top.", "N", min=0)] = 0
@@ -106,6 +110,8 @@ class ReaderFlags:
         return vars(self) | {
             "outputs": split_names(self.outputs),
             "inputs": split_names(self.inputs),
+            "time": split_names(self.time),
+            "keep": self.keep or [],
             "missing": [parse_value(code) for code in self.missing or ()],
             "step": self.step and parse_value(self.step),
             "separator": "\t" if self.separator == r"\t" else self.separator,

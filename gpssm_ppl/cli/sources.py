@@ -7,6 +7,7 @@ import pandas as pd
 
 import gpssm_ppl as gp
 from gpssm_ppl.cli.flags import ReaderFlags, assignments
+from gpssm_ppl.data.dates import JOIN
 from gpssm_ppl.data.series import MIN_OBSERVED_ROWS, Series, as_sequences, check_trainable
 from gpssm_ppl.data.tables import read_inputs
 
@@ -66,7 +67,8 @@ def trainable(records: list[Any]) -> tuple[list[Series], int]:
 def columns_of(like: Series, reader: ReaderFlags) -> dict[str, Any]:
     """The reader's keywords, with the training data's columns wherever the flags name none."""
     keywords = reader.keywords()
-    trained = {"outputs": like.output_names, "inputs": like.input_names, "time": like.index.name}
+    time = [] if like.index.name is None else str(like.index.name).split(JOIN)
+    trained = {"outputs": like.output_names, "inputs": like.input_names, "time": time}
     return keywords | {name: keywords[name] or columns for name, columns in trained.items()}
 
 
@@ -76,7 +78,7 @@ def read_plan(path: Path, keywords: dict[str, Any]) -> pd.DataFrame:
     try:
         return read_inputs(path, **keywords)
     except ValueError as error:
-        if f"no column {keywords['time']!r}" not in str(error):
+        if not any(f"no column {column!r}" in str(error) for column in keywords["time"]):
             raise
         keywords.update(time=None, step=None)
         return read_inputs(path, **keywords)

@@ -13,7 +13,8 @@ import pandas as pd
 
 from gpssm_ppl.data.columns import MISSING
 from gpssm_ppl.data.files import FilePath
-from gpssm_ppl.data.limits import LIMITS, check_memory
+from gpssm_ppl.data.limits import LIMITS
+from gpssm_ppl.data.lines import read_lines
 
 Column = str | int
 SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -23,6 +24,8 @@ HEAD_LINES = 500
 VALUE = re.compile(r"[+−-]?[.,]?\d[\d.,:/+\sTZeE-]*")
 # Numbers between runs of spaces, where any comma is a decimal mark.
 SPACED_NUMBERS = re.compile(r"-?\d+(,\d+)?( +-?\d+(,\d+)?)+")
+# What marks a cell as a value, even a faulty one, and not a unit such as m3 or 1/s.
+NOT_A_UNIT = re.compile(r"^[#<>]|^\W*\d(?!/[^\W\d])|\d\d")
 
 
 class Layout(NamedTuple):
@@ -62,36 +65,43 @@ def read_cells(
     header: bool | None,
     skip: int,
     decimal: str | None,
+    missing: Sequence[object],
 ) -> tuple[pd.DataFrame, str]:
-    """The text of `columns` by line number, and the separator."""
+    """The text of a table that has `columns`, by line number, and its separator."""
     if separator is not None and len(separator) != 1:
         raise ValueError(f"separator must be one character, got {separator!r}.")
-    lines = _read_lines(Path(path).expanduser(), skip)
+    most = LIMITS["rows"] + HEAD_LINES
+    lines = read_lines(Path(path).expanduser(), skip, most + 1)
+    if len(lines) > most:
+        raise ValueError(f"The file is longer than the limit of {LIMITS['rows']:,} rows.")
     head, separators = lines[:HEAD_LINES], [separator] if separator else SEPARATORS
     if separator is None and decimal == "," and not any('"' in line for line in head):
         separators = [mark for mark in SEPARATORS if mark != ","]
     names = [column for column in columns if not str(column).isdecimal()]
     layout = _layout_by_names(head, separators, names) if names and header is not False else None
     layout = layout or _layout_by_values(head, separators, header)
-    places, labels = zip(*(find_column(layout.names, column) for column in columns), strict=True)
-    rows = {line: [row[place] for place in places] for line, row in _data_rows(lines, layout, skip)}
-    cells = pd.DataFrame(list(rows.values()), pd.Index(rows, name="Line"), list(labels), object)
+    for column in columns:  # a wrong name explains more than the ragged rows that it leads to
+        find_column(layout.names, column)
+    rows = dict(_data_rows(lines, layout, skip))
+    for line in _unit_lines(dict(islice(rows.items(), 3)), missing):
+        del rows[line]
+    cells = pd.DataFrame(list(rows.values()), pd.Index(rows, name="Line"), layout.names, object)
     return cells, layout.separator
 
 
-def _read_lines(path: Path, skip: int) -> list[str]:
-    if isinstance(skip, bool) or not isinstance(skip, int) or skip < 0:
-        raise ValueError(f"skip_rows must be a whole number of zero or more, got {skip!r}.")
-    check_memory("Reading it", 2 * path.stat().st_size)
-    most = LIMITS["rows"] + HEAD_LINES
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = list(islice(file, skip, skip + most + 1))
-    except UnicodeDecodeError:
-        raise ValueError("The file is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    if len(lines) > most:
-        raise ValueError(f"The file is longer than the limit of {LIMITS['rows']:,} rows.")
-    return lines
+def _unit_lines(rows: dict[int, list[str]], missing: Sequence[object]) -> list[int]:
+    """The one or two rows under a header that hold only words, where numbers follow."""
+    codes = {*MISSING, *(str(code).strip().lower() for code in missing)}
+    above: dict[int, list[str]] = {}
+    for line, row in rows.items():
+        cells = [cell.strip() for cell in row]
+        if any(map(NOT_A_UNIT.search, cells)):
+            numeric = [place for place, cell in enumerate(cells) if VALUE.fullmatch(cell)]
+            return [at for at in above if any(above[at][p].lower() not in codes for p in numeric)]
+        if cells in above.values():  # words that repeat are data
+            break
+        above[line] = cells
+    return []
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -109,7 +119,7 @@ def _head_rows(head: Sequence[str], separator: str) -> dict[int, list[str]]:
 def _width(row: Sequence[str]) -> int:
     """The number of cells, less empty ones at the end."""
     width = len(row)
-    while width and not row[width - 1].strip():
+    while width and not row[width - 1].strip().strip(",;"):
         width -= 1
     return width
 
@@ -156,13 +166,21 @@ def _layout_by_values(
     if first is None:
         raise ValueError("The file has no rows of numbers. Check it, or give separator=.")
     width = max(map(_width, body))
-    above = max((at for at in rows if at < first and len(rows[at]) >= width), default=None)
-    mixed = above is not None and any(values_in(rows[above]))
-    if mixed and header is None:
-        raise ValueError(
-            f"The row {head[above or 0].strip()[:60]!r} mixes text and numbers. Say whether it "
-            "names the columns with header=True or header=False, or pass it with skip_rows=."
-        )
+    # Rows just above may be data too, with a word such as "off" in some column.
+    earlier = [at for at in rows if at < first and len(rows[at]) >= width]
+    mixed: list[int] = []
+    while earlier and any(values_in(rows[earlier[-1]])):
+        mixed.insert(0, earlier.pop())
+    above = earlier[-1] if earlier else None
+    if mixed:
+        first = mixed[0]
+        words = [[cell for cell in rows[at] if not _is_value(cell)] for at in mixed]
+        if header is None and above != first - 1 and words[0] not in words[1:]:
+            raise ValueError(
+                f"The row {head[first].strip()[:60]!r} mixes text and numbers. Say whether it "
+                "names the columns with header=True or header=False, or pass it with skip_rows=."
+            )
+        above = above if above == first - 1 else None
     titled = above is None and first > min(rows)
     pairs = width == 2 and all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body)
     if titled and pairs and separator == "," and len(separators) > 1:
@@ -171,9 +189,10 @@ def _layout_by_values(
             "comma. Say which with separator=',' or decimal=','."
         )
     if header is False or (above is None and not header):
-        start = above if mixed and above is not None else first
-        return Layout(separator, [str(place) for place in range(width)], start)
+        return Layout(separator, [str(place) for place in range(width)], first)
     at = first if above is None else above
+    if width > 1 and _width(rows.get(at - 1, [])) == width and not NOT_A_UNIT.search(head[at]):
+        at -= not any(map(_is_value, filter(None, rows[at - 1])))  # the names, above their units
     return Layout(separator, rows[at][: max(width, _width(rows[at]))], at + 1)
 
 
@@ -188,7 +207,7 @@ def _data_rows(lines: list[str], layout: Layout, skip: int) -> Iterator[tuple[in
     """Each row with its line number, padded to the header's width."""
     separator, names, start = layout
     width, end = len(names), len(lines)
-    while end > start and not lines[end - 1].strip().strip(f'{separator}" '):
+    while end > start and not lines[end - 1].strip().strip(f'{separator},;\t" '):
         end -= 1
     reader = _split(lines[start:end], separator)
     done = start
@@ -212,4 +231,4 @@ def _data_rows(lines: list[str], layout: Layout, skip: int) -> Iterator[tuple[in
                 f"Line {line} has {_width(row)} cells separated by {separator!r}, but the table "
                 f"has {width} columns. Correct the line, or give separator=."
             )
-        yield line, row + [""] * (width - len(row))
+        yield line, row[:width] + [""] * (width - len(row))

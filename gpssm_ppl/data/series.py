@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.data.limits import LIMITS, check_count
-from gpssm_ppl.data.times import Step, place_on_grid, steps_from
+from gpssm_ppl.data.times import ROUNDING, Step, place_on_grid, row_times, steps_from
 
 MIN_OBSERVED_ROWS = 4
 Names = str | Sequence[str] | None
@@ -27,10 +27,11 @@ class Series:
         u: Inputs, in the same forms. They must be known at every step.
         index: The time of each row; by default the pandas index, or 0, 1, 2, ... Rows are sorted
             by it, and absent steps become rows of missing outputs. An unnamed pandas index of
-            integers is taken as row labels, not as times: the rows stay in the order given.
+            integers labels the rows: they stay in the order given, and uneven gaps are refused.
         output_names, input_names: By default the pandas names, or y, u (y0, y1, ... for several).
         name: A label for this sequence among several.
         step: The spacing of the times, such as 0.5, "15min" or "MS"; found from them by default.
+            Without times, the spacing of the rows.
         fill_inputs: "hold" repeats the last known input wherever one is missing or a step is
             absent. By default such data are refused.
     """
@@ -67,7 +68,7 @@ class Series:
             raise ValueError(f"The name {label!r} is used for more than one output or input.")
         if len(inputs) != rows:
             raise ValueError(f"y has {rows} rows but u has {len(inputs)}.")
-        grid, places, step = place_on_grid(_times(y, u, index, rows), step)
+        grid, places, step = place_on_grid(_times(y, u, index, rows, step), step)
         self.__setstate__(
             {
                 "y": _spread(outputs, places, len(grid)),
@@ -126,11 +127,12 @@ class Series:
     def followed_by(self, other: "Series") -> "Series":
         """This series and then `other`, with missing rows for any steps between the two.
 
-        If `other` has no times of its own (its rows are 0, 1, 2, ...), it follows at once.
+        If `other` has no times of its own (its rows count from 0), it follows at once.
         """
         as_sequences([self, other])
+        check_same_step([self, other])
         later = other.index
-        if later.name is None and later.equals(pd.RangeIndex(len(other))):
+        if counts_from_zero(later):
             later = self.future_index(len(other))
         try:
             follows = later[0] > self.index[-1]
@@ -184,8 +186,36 @@ def as_sequences(data: Data) -> list[Series]:
     return checked
 
 
+def counts_from_zero(index: pd.Index) -> bool:
+    """Whether these are the times that rows get when they have none of their own."""
+    return index.name is None and index[0] in (0, pd.Timedelta(0))
+
+
+def check_same_step(sequences: Sequence[Series]) -> None:
+    """Refuse series whose rows are differently far apart, as far as their times can tell."""
+    first: dict[bool, tuple[Any, Any]] = {}  # for numbers, and for times of the clock
+    for series in sequences:
+        numbered = series.index.dtype.kind in "if"
+        if len(series) == 1 or (numbered and series.index.name is None and series.step == 1):
+            continue
+        times = series.index[:9]
+        times = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+        # The shortest gap looks past weekends. Months differ by a tenth, and so may clock changes.
+        gap = series.step if numbered else (times[1:] - times[:-1]).min()
+        usual, other = first.setdefault(numbered, (gap, series))
+        slack = 0.12 if not numbered and usual >= pd.Timedelta(days=28) else ROUNDING
+        alike = series.index.dtype == other.index.dtype and series.step == other.step
+        if not alike and abs(gap / usual - 1) > slack:
+            raise ValueError(
+                f"The rows of {series} are {gap} apart, but those of {other} are {usual} "
+                "apart, and a model has one step. Resample the data, or give the finer "
+                "spacing with step=, which makes the steps between missing."
+            )
+
+
 def check_trainable(sequences: Sequence[Series]) -> None:
     """Refuse data from which no model can be learned."""
+    check_same_step(sequences)
     y = np.concatenate([series.y for series in sequences])
     observed = ~np.isnan(y)
     names = sequences[0].output_names
@@ -233,12 +263,12 @@ def _numbers(column: pd.Series, name: str) -> np.ndarray:
     if bad.any():
         raise ValueError(
             f"Row {bad.argmax()} of column {name!r} is '{column.iloc[bad.argmax()]}', which is not "
-            "a finite number. Mark missing values with NaN."
+            "a finite number. Code text as numbers, and mark missing values with NaN."
         )
     return numbers
 
 
-def _times(y: Any, u: Any, index: Any, rows: int) -> pd.Index:
+def _times(y: Any, u: Any, index: Any, rows: int, step: Step) -> pd.Index:
     labels = [part.index for part in (y, u) if isinstance(part, pd.Series | pd.DataFrame)]
     if len(labels) == 2 and not labels[0].equals(labels[1]):
         raise ValueError("y and u have different indexes. Align them, or pass plain arrays.")
@@ -247,12 +277,32 @@ def _times(y: Any, u: Any, index: Any, rows: int) -> pd.Index:
         if len(times) != rows:
             raise ValueError(f"y has {rows} rows but the index has {len(times)}.")
         return times
-    if not labels:
-        return pd.RangeIndex(rows)
-    times = labels[0]
-    # Sorting, filtering and joining frames leave behind row labels that say nothing about time.
-    leftover = times.dtype.kind in "iu" and times.name is None and (np.diff(times) != 1).any()
-    return pd.RangeIndex(rows) if leftover else times
+    times = labels[0] if labels else pd.RangeIndex(rows)
+    if not are_row_labels(times):
+        return times
+    stride = check_row_labels(times)
+    # Sorting and joining frames leave behind labels that say nothing about time.
+    if not (times.is_monotonic_increasing and times.is_unique):
+        times, stride = pd.RangeIndex(rows), 1
+    return times if step is None else row_times(times // stride, step)
+
+
+def are_row_labels(index: pd.Index) -> bool:
+    return index.dtype.kind in "iu" and index.name is None
+
+
+def check_row_labels(labels: pd.Index) -> int:
+    """The even distance between labels. Uneven gaps may be lost steps, or mean nothing."""
+    ordered = np.unique(labels)
+    gaps = np.diff(ordered) if len(ordered) > 1 else np.ones(1, int)
+    if (skips := gaps > gaps.min()).any():
+        at = skips.argmax()
+        raise ValueError(
+            f"The row labels skip from {ordered[at]} to {ordered[at + 1]}, as after dropna(). To "
+            "keep the gaps as missing steps, name the index with .rename_axis('row'). To close "
+            "them up, use .reset_index(drop=True)."
+        )
+    return int(gaps.min())
 
 
 def _spread(values: np.ndarray, places: np.ndarray, rows: int) -> np.ndarray:

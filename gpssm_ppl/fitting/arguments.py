@@ -1,5 +1,6 @@
 """Checks on the arrays and frames that users pass to a fit."""
 
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.data.limits import check_count
-from gpssm_ppl.data.series import Series
+from gpssm_ppl.data.series import Series, are_row_labels, check_same_step, counts_from_zero
+from gpssm_ppl.data.times import ROUNDING
 
 
 def _order(given: tuple[str, ...], wanted: tuple[str, ...], symbol: str, kind: str) -> list[int]:
@@ -24,7 +26,8 @@ def _order(given: tuple[str, ...], wanted: tuple[str, ...], symbol: str, kind: s
 
 
 def with_columns_of(series: Series, like: Series) -> Series:
-    """`series` with the columns of the training data, in their order."""
+    """`series` with the columns of the training data, in their order. Its step must be theirs."""
+    check_same_step([like, series])
     if (series.output_names, series.input_names) == (like.output_names, like.input_names):
         return series
     return Series(
@@ -58,6 +61,10 @@ def _input_rows(inputs: Any, like: Series) -> np.ndarray:
     names = like.input_names
     if inputs is None:
         raise ValueError(f"The model has the inputs {list(names)}: pass their values.")
+    if isinstance(inputs, pd.Series) and set(names) <= set(inputs.index):  # one row of a frame
+        inputs = inputs.to_frame().T
+    elif isinstance(inputs, pd.Series) and isinstance(inputs.name, str):
+        inputs = inputs.to_frame()
     if isinstance(inputs, pd.DataFrame) and not isinstance(inputs.columns, pd.RangeIndex):
         given = tuple(map(str, inputs.columns))
         if set(names) <= set(given):
@@ -76,16 +83,47 @@ def future_inputs(inputs: Any, history: Series, horizon: int) -> np.ndarray:
     rows = _input_rows(inputs, history)
     if len(rows) != horizon:
         raise ValueError(f"inputs has {len(rows)} rows, but the horizon is {horizon}.")
-    dates = getattr(inputs, "index", None)
-    if isinstance(dates, pd.DatetimeIndex | pd.PeriodIndex) and type(dates) is type(history.index):
-        wanted = history.future_index(horizon)
-        if dates.has_duplicates or (places := dates.get_indexer(wanted)).min() < 0:
-            raise ValueError(
-                f"inputs run from {dates.min()} to {dates.max()}, but the forecast needs one row "
-                f"for each step from {wanted[0]} to {wanted[-1]}."
-            )
-        return rows[places]
-    return rows
+    if (times := _own_times(inputs, history)) is None:
+        return rows
+    wanted = history.future_index(horizon)
+    if isinstance(times, pd.PeriodIndex) and isinstance(wanted, pd.DatetimeIndex):
+        wanted = wanted.tz_localize(None).to_period(times.freq)
+    elif isinstance(times, pd.DatetimeIndex) and isinstance(wanted, pd.PeriodIndex):
+        times = times.tz_localize(None).to_period(wanted.freq)
+    # There are as many rows as steps, so they can only match in order of time.
+    order = times.argsort()
+    if wanted.dtype.kind == "f":
+        match = np.abs(times[order] - wanted) <= ROUNDING * history.step
+    else:
+        match = times[order].astype(object) == wanted.astype(object)
+    if not match.all() or wanted.has_duplicates:
+        raise ValueError(
+            f"inputs run from {times.min()} to {times.max()}, but the forecast needs one row for "
+            f"each step from {wanted[0]} to {wanted[-1]}. Correct their times, or give the values "
+            "without times to use them in the order given."
+        )
+    return rows[order]
+
+
+def _own_times(inputs: Any, history: Series) -> pd.Index | None:
+    """The times that pandas inputs carry, if they are of the kind that the history has."""
+    if not isinstance(inputs, pd.Series | pd.DataFrame):
+        return None
+    times, known = inputs.index, history.index
+    if known.name is not None and known.name in getattr(inputs, "columns", ()):
+        times = pd.Index(inputs[known.name])
+    if isinstance(known, pd.DatetimeIndex | pd.PeriodIndex):
+        if times.inferred_type in ("string", "date"):
+            with suppress(ValueError):
+                times = pd.to_datetime(times, format="ISO8601")
+        return times if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex) else None
+    if times.dtype.kind not in ("m" if known.dtype.kind == "m" else "iuf"):
+        return None
+    # Labels that only count rows, from the first or from the history's end, are not times.
+    rows = pd.RangeIndex(len(known), len(known) + len(times))
+    if counts_from_zero(times.sort_values()) or (times.name is None and times.equals(rows)):
+        return None
+    return None if times.name is not None and are_row_labels(known) and known[0] == 0 else times
 
 
 def simulation_inputs(inputs: Any, like: Series) -> tuple[np.ndarray, pd.Index]:
