@@ -14,7 +14,7 @@ INTEGER_LIMITS = (2**15 - 1, 2**15, 2**16 - 1, 2**31 - 1, 2**31)
 def check_codes(cells: pd.Series, numbers: pd.Series, keep: Sequence[object]) -> None:
     """Refuse a lowest or highest value that looks like a code and lies far from all others."""
     known = numbers[~numbers.isin(as_numbers(keep))].dropna().to_numpy()
-    ends = np.unique(known)[[0, -1]] if len(known) else []
+    ends = [known.min(), known.max()] if len(known) else []
     for value in ends:
         # A code at the other end would hide how far this one lies.
         others = known[~np.isin(known, [value, *filter(_is_customary, ends)])]
@@ -32,6 +32,7 @@ def _is_customary(value: float) -> bool:
     return bool(nines) or abs(value) in INTEGER_LIMITS
 
 
+@np.errstate(over="ignore")
 def _is_code(value: float, count: int, others: np.ndarray) -> bool:
     levels = np.unique(others)
     if len(levels) < 2:  # a switch between two levels

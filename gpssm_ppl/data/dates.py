@@ -30,8 +30,8 @@ def _spellings(orders: str) -> list[str]:
 
 DAYS = [*_spellings("dmY mdY Ymd dmy mdy ymd dbY dBY dby bdY BdY Ybd"), "%b %d, %Y", "%B %d, %Y"]
 DAYS.remove("%y.%m.%d")  # it would put every 31.01.24 in doubt
-CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H.%M.%S")
-CLOCKS += (" %H", " %H %M", " %H %M %S")  # from columns of their own
+CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H.%M.%S"]
+CLOCKS += [" %H", " %H %M", " %H %M %S"]  # from columns of their own
 MONTHS = [*_spellings("bY BY mY Ym Yb YB"), "%YM%m"]
 PERIODS = [
     form.replace("_", mark)

@@ -203,11 +203,17 @@ def _divides(head: Sequence[str], separator: str) -> bool:
     return 2 * sum(width > 1 for width in widths) > len(widths)
 
 
+def _is_footer(line: str, layout: Layout) -> bool:
+    """Whether a line at the end is only separators, or a note in place of a row of cells."""
+    note = len(layout.names) > 1 and layout.separator not in line and not _is_value(line)
+    return note or not line.strip().strip(f'{layout.separator},;\t" ')
+
+
 def _data_rows(lines: list[str], layout: Layout, skip: int) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number, padded to the header's width."""
     separator, names, start = layout
     width, end = len(names), len(lines)
-    while end > start and not lines[end - 1].strip().strip(f'{separator},;\t" '):
+    while end > start and _is_footer(lines[end - 1].strip(" \n"), layout):
         end -= 1
     reader = _split(lines[start:end], separator)
     done = start

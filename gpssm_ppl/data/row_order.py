@@ -14,10 +14,19 @@ from gpssm_ppl.data.times import place_on_grid
 # Plain numbers are times only by their column's name.
 TIME_NAME = re.compile(r"(?i)(year|time|timestamp)\s*([(\[].*)?")
 CLOCK = re.compile(r"\d\d?:\d\d(:\d\d)?")
+SUMMARY = r"(?i)(grand )?(totals?|sum|mean|average):?"
+AS_THEY_LIE = "or take the rows as they lie with consecutive=True."
 
 
 def check_order(unused: pd.DataFrame) -> None:
     """Refuse dates that run backwards, skip steps or give way to text, as in a row of totals."""
+    for _, column in unused.items():
+        if as_text(column.iloc[-3:]).str.fullmatch(SUMMARY).any():
+            summary = as_text(column).str.fullmatch(SUMMARY)
+            if not summary.iloc[: max(1, len(column) - 3)].any():
+                refuse(
+                    column, summary, f"which looks like a summary. Delete the row, {AS_THEY_LIE}"
+                )
     faults = []
     for text, times in _readings(unused):
         if fault := _fault(times):
@@ -26,11 +35,7 @@ def check_order(unused: pd.DataFrame) -> None:
             return
     if faults:
         text, rows, problem = min(faults, key=lambda fault: fault[1].sum())
-        refuse(
-            text,
-            rows,
-            f"which {problem}, or take the rows as they lie with consecutive=True.",
-        )
+        refuse(text, rows, f"which {problem}, {AS_THEY_LIE}")
 
 
 def _readings(unused: pd.DataFrame) -> Iterator[tuple[pd.Series, pd.Series]]:
@@ -55,7 +60,10 @@ def _fault(times: pd.Series) -> tuple[np.ndarray, str] | None:
         return times.isna().to_numpy(), "is not a time like those above it. Delete the row"
     advice = "Name the column with time="
     if (backwards := times < times.shift()).any():
-        return backwards.to_numpy(), f"is earlier than the row above. {advice}"
+        return (
+            backwards.to_numpy(),
+            f"is earlier than the row above. {advice}, and any sequences with group=",
+        )
     # A date may serve several rows, and a logger's clock may waver.
     steps = times.drop_duplicates()
     gaps = steps.diff()

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.data.limits import LIMITS, check_count
-from gpssm_ppl.data.times import ROUNDING, Step, place_on_grid, row_times, steps_from
+from gpssm_ppl.data.times import Step, place_on_grid, row_times, same_step, step_name, steps_from
 
 MIN_OBSERVED_ROWS = 4
 Names = str | Sequence[str] | None
@@ -193,23 +193,18 @@ def counts_from_zero(index: pd.Index) -> bool:
 
 def check_same_step(sequences: Sequence[Series]) -> None:
     """Refuse series whose rows are differently far apart, as far as their times can tell."""
-    first: dict[bool, tuple[Any, Any]] = {}  # for numbers, and for times of the clock
+    first: dict[bool, Series] = {}  # with numbers for times, and with dates or durations
     for series in sequences:
         numbered = series.index.dtype.kind in "if"
         if len(series) == 1 or (numbered and series.index.name is None and series.step == 1):
             continue
-        times = series.index[:9]
-        times = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
-        # The shortest gap looks past weekends. Months differ by a tenth, and so may clock changes.
-        gap = series.step if numbered else (times[1:] - times[:-1]).min()
-        usual, other = first.setdefault(numbered, (gap, series))
-        slack = 0.12 if not numbered and usual >= pd.Timedelta(days=28) else ROUNDING
-        alike = series.index.dtype == other.index.dtype and series.step == other.step
-        if not alike and abs(gap / usual - 1) > slack:
+        other = first.setdefault(numbered, series)
+        if not same_step((other.index, other.step), (series.index, series.step)):
             raise ValueError(
-                f"The rows of {series} are {gap} apart, but those of {other} are {usual} "
-                "apart, and a model has one step. Resample the data, or give the finer "
-                "spacing with step=, which makes the steps between missing."
+                f"{series} has steps of {step_name(series.index, series.step)}, but {other} has "
+                f"steps of {step_name(other.index, other.step)}, and a model has one step. "
+                "Resample the data, or give the finer spacing with step=, which makes the steps "
+                "between missing."
             )
 
 

@@ -71,7 +71,7 @@ def place_on_grid(times: pd.Index, step: Step = None) -> tuple[pd.Index, np.ndar
     if stray.any():
         raise BadTime(
             f"The times are irregular: {times[stray].min()} is not a whole number of steps of "
-            f"{getattr(step, 'freqstr', step)} after {ordered[0]}. Correct it, resample the data "
+            f"{step_name(times, step)} after {ordered[0]}. Correct it, resample the data "
             "to even steps, or give the true spacing with step=.",
             np.argmax(times == times[stray].min()),
         )
@@ -88,6 +88,26 @@ def row_times(rows: pd.Index, step: Step) -> pd.Index:
         f"step must be a positive spacing such as 0.5 or '15min', got {step!r}. A step of the "
         "calendar needs dates to start from."
     )
+
+
+def step_name(times: pd.Index, step: Step) -> str:
+    step = step * times.freq if isinstance(times, pd.PeriodIndex) else step
+    return str(getattr(step, "freqstr", step))
+
+
+def same_step(*grids: tuple[pd.Index, Step]) -> bool:
+    """Whether grids, all of numbers or all of clock times, are equally fine."""
+    if all(times.dtype == grids[0][0].dtype and step == grids[0][1] for times, step in grids):
+        return True
+    gaps, weekends = [], False
+    for times, step in grids:
+        times = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+        gaps.append(step if times.dtype.kind in "if" else times.diff().min() / pd.Timedelta("1D"))
+        weekends |= isinstance(times, pd.DatetimeIndex) and times.day_of_week.max() > 4
+    if weekends and any(isinstance(step, pd.offsets.BDay) for _, step in grids):
+        return False
+    months = grids[0][0].dtype.kind not in "if" and min(gaps) >= 28  # which differ in length
+    return max(gaps) <= min(gaps) * (1.2 if months else 1 + ROUNDING)
 
 
 def _checked(times: pd.Index) -> pd.Index:

@@ -166,6 +166,7 @@ def test_another_columns_decimal_mark_puts_thousands_in_doubt(read, text, decima
         ("off,1\noff,2\noff,3\n" + "5,4\n" * 5, 1, [1, 2, 3, *[4] * 5]),
         ("t,y\ns,m\n0,1\n1,2\n", "y", [1, 2]),
         ("t,y\n[1/s],m3\n,Avg\n0,1\n1,2\n", "y", [1, 2]),
+        ("a,y\n1,2\n3,4\n\nSource: logger 4\n", "y", [2, 4]),
         ("site,y\nA,NA\nA,2\n", "y", [NAN, 2]),
         ("a;y\n1;2\n3;4\n;;;;,,,\n;,,,\n", "y", [2, 4]),
     ],
@@ -199,7 +200,7 @@ def test_a_faulty_first_row_is_not_taken_for_units(read, first):
 )
 def test_an_undeclared_code_is_refused_until_named_or_kept(read, values, code):
     text = "y\n" + "\n".join(map(str, values))
-    with pytest.raises(ValueError, match=f"Line 2 of column 'y' is '.*missing=.*keep="):
+    with pytest.raises(ValueError, match=r"Line 2 of column 'y' is '.*missing=.*keep="):
         read(text, "y")
     assert np.isnan(read(text, "y", missing=code).y[0, 0])
     assert_array_equal(read(text, "y", keep=code).y[:, 0], values)
@@ -229,6 +230,8 @@ def test_levels_zeros_and_spikes_are_data(values):
         ("t", "03/01/2024|02/01/2024|01/01/2024", "Line 3.*earlier"),
         ("t", "20240101|20240102|20240104", "Line 4.*gap"),
         ("t", "2024-01-01|2024-01-02|Total", "Line 4.*'Total'"),
+        ("n", "1|2|Total", "Line 4.*summary"),
+        ("t", "2024-01-01|2024-01-02|Summe", "Line 4.*not a time"),
         ("Year", "2003|2002|2001", "Line 3.*earlier"),
         ("d,c", "2024-01-01,01:00|2024-01-01,02:00|2024-01-01,04:00", "Line 4.*gap"),
     ],
@@ -274,7 +277,13 @@ def test_the_encodings_of_excel_are_read(read, encoding, name):
 
 def test_a_workbook_is_read_like_text(tmp_path):
     day, path = datetime(2024, 1, 1), tmp_path / "book.xlsx"
-    rows = [["Trial 3"], [], ["day", "clock", "y"], [day, time(1), 1.234], [day, time(2), 987]]
+    rows = [
+        ["Trial 3", None, None],
+        [None] * 3,
+        ["day", "clock", "y"],
+        [day, time(1), 1.234],
+        [day, time(2), 987],
+    ]
     pd.DataFrame(rows).to_excel(path, header=False, index=False)
     data = read_csv(path, "y", time=["day", "clock"])
     assert (data.index[1], data.y[:, 0].tolist()) == (datetime(2024, 1, 1, 2), [1.234, 987])
@@ -299,6 +308,7 @@ def test_training_sequences_share_one_step():
     for unlike in (
         [Series(NOISE), spaced("h"), spaced("D")],
         [months, spaced("QS")],
+        [spaced("B"), Series(NOISE, index=pd.date_range("2024-01-01", periods=40))],
         [Series(NOISE, step=0.1), Series(NOISE, step=0.2)],
     ):
         with pytest.raises(ValueError, match="a model has one step"):

@@ -136,7 +136,7 @@ def test_ambiguous_dates_need_a_format(saved):
         ("g,y\nnorth,1\nNorth,2\n", {"group": "g"}, "Line 3.*letter case"),
         ("g,y\na,1\n,2\n", {"group": "g"}, "Line 3.*needs a group"),
         ("g,t,y\na,1,1\nb,1,2\nb,1,2\n", {"time": "t", "group": "g"}, "Group 'b'.*repeated"),
-        (b"\x89PNG\0\x81", {}, "not text"),
+        (b"PK\3\4\0\0", {}, "not text"),
         ("", {}, "no rows"),
         ("u,y\n", {}, "no rows"),
     ],

@@ -49,7 +49,7 @@ def test_a_pandas_series_of_another_name_is_refused():
 
 def test_new_data_must_have_the_step_of_the_fit():
     hours, days = (pd.date_range("2024-01-01", periods=4, freq=freq) for freq in "hD")
-    with pytest.raises(ValueError, match=r"1 days.*a model has one step.*step="):
+    with pytest.raises(ValueError, match=r"steps of D.*steps of h.*a model has one step.*step="):
         with_columns_of(history(days), history(hours))
     finer = Series(range(4), range(4), index=days, step="h", fill_inputs="hold")
     assert np.isfinite(with_columns_of(finer, history(hours)).y).sum() == 4

@@ -59,6 +59,7 @@ TIMES = {
     "weeks": pd.date_range("2024-01-03", periods=5, freq="W-WED"),
     "month ends": pd.date_range("2023-11-30", periods=5, freq="ME"),
     "mid-months": pd.DatetimeIndex([f"2024-0{month}-15" for month in range(1, 6)]),
+    "the 30th": pd.date_range("2023-12-30", periods=5, freq=pd.DateOffset(months=1, day=30)),
     "clock change": pd.date_range("2024-10-27", periods=5, freq="h", tz="Europe/Berlin"),
     "days with a zone": pd.date_range("2024-03-25", periods=5, tz="Europe/Berlin"),
     "fixed offset": pd.date_range("2024-01-01 00:00+05:30", periods=5, freq="h"),
