@@ -104,6 +104,7 @@ class ReaderFlags:
     separator: Annotated[str | None, flag("The character between cells.", "MARK")] = None
     header: Annotated[bool | None, flag("Whether the first row names the columns.")] = None
     skip_rows: Annotated[int, flag("Lines to ignore at the top.", "N", min=0)] = 0
+    sheet: Annotated[str, flag("A workbook's sheet, by name or by number.", "NAME")] = "0"
 
     def keywords(self) -> dict[str, Any]:
         """As `read_csv` takes them."""

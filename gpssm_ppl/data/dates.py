@@ -29,6 +29,7 @@ def _spellings(orders: str) -> list[str]:
 
 
 DAYS = [*_spellings("dmY mdY Ymd dmy mdy ymd dbY dBY dby bdY BdY Ybd"), "%b %d, %Y", "%B %d, %Y"]
+DAYS.append("%Y%m%d")  # before a clock
 DAYS.remove("%y.%m.%d")  # it would put every 31.01.24 in doubt
 CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H.%M.%S"]
 CLOCKS += [" %H", " %H %M", " %H %M %S"]  # from columns of their own
@@ -80,8 +81,12 @@ def read_times(column: pd.Series, date_format: str | None, marks: Marks) -> pd.I
     if re.fullmatch(DURATION, text.iloc[0]):
         if not (timed := text.str.fullmatch(DURATION)).all():
             refuse(text, ~timed, "which is not a time such as 13:30. Correct it or delete the row.")
-        return pd.TimedeltaIndex(text.mask(text.str.count(":") == 1, text + ":00"))
+        return durations(text)
     return _read_dates(text, [])
+
+
+def durations(text: pd.Series) -> pd.Index:
+    return pd.TimedeltaIndex(text.mask(text.str.count(":") == 1, text + ":00"))
 
 
 def past_midnight(times: pd.Index) -> pd.Index:
@@ -104,7 +109,7 @@ def date_formats(text: pd.Series) -> list[str]:
         return [NUMERIC_DATES[f] for f in forms if dated and numbers.str.fullmatch(f).all()]
     if not re.search(r"\d\d", cell):
         return []
-    if re.match(r"\d{4}-\d\d", cell):
+    if re.match(r"\d{4}-\d\d(?!.*[AaPp][Mm]$)", cell):
         return ["ISO8601"]
     formats = [*(day + clock for day in DAYS for clock in CLOCKS), *MONTHS]
     # In Jan-20, Jan-21, Jan-22 the numbers are more likely days than years.

@@ -64,6 +64,7 @@ def read_cells(
     separator: str | None,
     header: bool | None,
     skip: int,
+    sheet: Column,
     decimal: str | None,
     missing: Sequence[object],
 ) -> tuple[pd.DataFrame, str]:
@@ -71,7 +72,7 @@ def read_cells(
     if separator is not None and len(separator) != 1:
         raise ValueError(f"separator must be one character, got {separator!r}.")
     most = LIMITS["rows"] + HEAD_LINES
-    lines = read_lines(Path(path).expanduser(), skip, most + 1)
+    lines = read_lines(Path(path).expanduser(), sheet, skip, most + 1)
     if len(lines) > most:
         raise ValueError(f"The file is longer than the limit of {LIMITS['rows']:,} rows.")
     head, separators = lines[:HEAD_LINES], [separator] if separator else SEPARATORS
@@ -173,14 +174,15 @@ def _layout_by_values(
         mixed.insert(0, earlier.pop())
     above = earlier[-1] if earlier else None
     if mixed:
+        headed = above == first - len(mixed) - 1  # a row of names lies right above them
         first = mixed[0]
         words = [[cell for cell in rows[at] if not _is_value(cell)] for at in mixed]
-        if header is None and above != first - 1 and words[0] not in words[1:]:
+        if header is None and not headed and words[0] not in words[1:]:
             raise ValueError(
                 f"The row {head[first].strip()[:60]!r} mixes text and numbers. Say whether it "
                 "names the columns with header=True or header=False, or pass it with skip_rows=."
             )
-        above = above if above == first - 1 else None
+        above = above if headed else None
     titled = above is None and first > min(rows)
     pairs = width == 2 and all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body)
     if titled and pairs and separator == "," and len(separators) > 1:
@@ -191,8 +193,10 @@ def _layout_by_values(
     if header is False or (above is None and not header):
         return Layout(separator, [str(place) for place in range(width)], first)
     at = first if above is None else above
-    if width > 1 and _width(rows.get(at - 1, [])) == width and not NOT_A_UNIT.search(head[at]):
-        at -= not any(map(_is_value, filter(None, rows[at - 1])))  # the names, above their units
+    # Bare words over a row of units are the names. A title would have spaces or numbers.
+    upper = rows.get(at - 1, [])
+    names = len(upper) == width > 1 and all(map(str.isidentifier, upper))
+    at -= names and not any(map(NOT_A_UNIT.search, rows[at]))
     return Layout(separator, rows[at][: max(width, _width(rows[at]))], at + 1)
 
 

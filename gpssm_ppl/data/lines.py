@@ -1,4 +1,4 @@
-"""The lines of a text file or of a workbook's first sheet."""
+"""The lines of a text file or of a workbook's sheet."""
 
 from io import StringIO
 from itertools import islice
@@ -8,15 +8,20 @@ from zipfile import BadZipFile
 import pandas as pd
 from bs4 import UnicodeDammit
 
+from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_memory
 
 
-def read_lines(path: Path, skip: int, count: int) -> list[str]:
+def is_workbook(path: FilePath) -> bool:
+    return Path(path).suffix.lower() in (".xlsx", ".xlsm")
+
+
+def read_lines(path: Path, sheet: str | int, skip: int, count: int) -> list[str]:
     """At most `count` lines, after the first `skip`."""
     if isinstance(skip, bool) or not isinstance(skip, int) or skip < 0:
         raise ValueError(f"skip_rows must be a whole number of zero or more, got {skip!r}.")
     check_memory("Reading it", 8 * path.stat().st_size)
-    text = _sheet(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _text(path)
+    text = _sheet(path, sheet) if is_workbook(path) else _text(path)
     return list(islice(StringIO(text, newline=None), skip, skip + count))
 
 
@@ -28,9 +33,13 @@ def _text(path: Path) -> str:
     return text
 
 
-def _sheet(path: Path) -> str:
+def _sheet(path: Path, sheet: str | int) -> str:
     try:
-        sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="openpyxl")
+        book = pd.ExcelFile(path, engine="openpyxl")
     except (BadZipFile, KeyError):
         raise ValueError("The file is not an Excel workbook. Save it again, or as .csv.") from None
-    return sheet.to_csv(header=False, index=False)
+    with book:
+        if sheet not in book.sheet_names and str(sheet).isdecimal():
+            sheet = int(sheet)
+        cells = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
+    return cells.to_csv(header=False, index=False)

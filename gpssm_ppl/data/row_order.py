@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.data.columns import as_text, refuse
-from gpssm_ppl.data.dates import date_formats, joined, parse_dates
+from gpssm_ppl.data.dates import date_formats, durations, joined, parse_dates, past_midnight
 from gpssm_ppl.data.times import place_on_grid
 
-# Plain numbers are times only by their column's name.
+# Plain numbers and clock readings are times only by their column's name.
 TIME_NAME = re.compile(r"(?i)(year|time|timestamp)\s*([(\[].*)?")
 CLOCK = re.compile(r"\d\d?:\d\d(:\d\d)?")
 SUMMARY = r"(?i)(grand )?(totals?|sum|mean|average):?"
 AS_THEY_LIE = "or take the rows as they lie with consecutive=True."
 
 
-def check_order(unused: pd.DataFrame) -> None:
+def check_order(unused: pd.DataFrame, sequences: list[np.ndarray]) -> None:
     """Refuse dates that run backwards, skip steps or give way to text, as in a row of totals."""
     for _, column in unused.items():
         if as_text(column.iloc[-3:]).str.fullmatch(SUMMARY).any():
@@ -27,8 +27,14 @@ def check_order(unused: pd.DataFrame) -> None:
                 refuse(
                     column, summary, f"which looks like a summary. Delete the row, {AS_THEY_LIE}"
                 )
+    readings = list(_readings(unused))
+    for rows in sequences:
+        _check_times([(text.iloc[rows], times.iloc[rows]) for text, times in readings])
+
+
+def _check_times(readings: list[tuple[pd.Series, pd.Series]]) -> None:
     faults = []
-    for text, times in _readings(unused):
+    for text, times in readings:
         if fault := _fault(times):
             faults.append((text, *fault))
         elif times.is_unique:  # this column vouches for every row
@@ -49,7 +55,9 @@ def _readings(unused: pd.DataFrame) -> Iterator[tuple[pd.Series, pd.Series]]:
         if clock and date_formats(timed := joined(unused.iloc[:, [place, *clock]])):
             text = timed
         readings = [parse_dates(text, form) for form in date_formats(text)]
-        if not readings and TIME_NAME.fullmatch(str(name)):
+        if not readings and text.str.fullmatch(CLOCK.pattern).all():
+            readings = [pd.Series(past_midnight(durations(text)), text.index)]
+        elif not readings:
             readings = [pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)]
         most = max((times.count() for times in readings), default=0)
         yield from ((text, times) for times in readings if times.count() == most > len(text) / 2)

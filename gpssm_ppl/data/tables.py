@@ -17,6 +17,7 @@ from gpssm_ppl.data.dates import joined, past_midnight, read_times
 from gpssm_ppl.data.delimited import HEAD_LINES, Column, find_column, name_key, read_cells
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count
+from gpssm_ppl.data.lines import is_workbook
 from gpssm_ppl.data.row_order import check_order
 from gpssm_ppl.data.series import Series, are_row_labels, check_row_labels
 from gpssm_ppl.data.times import BadTime, Step
@@ -61,6 +62,7 @@ def read_csv(
     separator: str | None = None,
     header: bool | None = None,
     skip_rows: int = 0,
+    sheet: str | int = 0,
 ) -> Any:
     """Read a text table or an .xlsx sheet as a Series, or with `group` as a list of Series.
 
@@ -79,6 +81,7 @@ def read_csv(
         separator: The character between cells; " " stands for any run of spaces.
         header: Whether the table starts with a row of names.
         skip_rows: Lines to ignore at the top of the file.
+        sheet: A workbook's sheet, by name or by number from 0.
     """
     options = (
         _listed(missing),
@@ -91,7 +94,7 @@ def read_csv(
     )
     request = _Request(_listed(outputs), _listed(inputs), _listed(time), group, *options)
     check_count("outputs", len(request.outputs))
-    return _read_file(path, request, separator, header, skip_rows)
+    return _read_file(path, request, separator, header, skip_rows, sheet)
 
 
 def read_inputs(
@@ -109,6 +112,7 @@ def read_inputs(
     separator: str | None = None,
     header: bool | None = None,
     skip_rows: int = 0,
+    sheet: str | int = 0,
 ) -> pd.DataFrame:
     """Read a file of future inputs, indexed by `time` if given. Options are as for `read_csv`."""
     options = (
@@ -122,7 +126,7 @@ def read_inputs(
     )
     request = _Request([], _listed(inputs), _listed(time), None, *options)
     check_count("inputs", len(request.inputs))
-    return _read_file(path, request, separator, header, skip_rows).to_frame().iloc[:, 1:]
+    return _read_file(path, request, separator, header, skip_rows, sheet).to_frame().iloc[:, 1:]
 
 
 def from_frame(
@@ -182,11 +186,23 @@ def _blaming(source: object) -> Iterator[None]:
 
 
 def _read_file(
-    path: FilePath, request: _Request, separator: str | None, header: bool | None, skip_rows: int
+    path: FilePath,
+    request: _Request,
+    separator: str | None,
+    header: bool | None,
+    skip_rows: int,
+    sheet: str | int,
 ) -> Any:
-    with _blaming(path):
+    with _blaming(f"{path} (sheet {sheet!r})" if is_workbook(path) else path):
         table, separator = read_cells(
-            path, request.columns, separator, header, skip_rows, request.decimal, request.missing
+            path,
+            request.columns,
+            separator,
+            header,
+            skip_rows,
+            sheet,
+            request.decimal,
+            request.missing,
         )
         if request.time or request.group is not None:
             table = table[(_divide(table, request)[0] != "").any(axis=1)]
@@ -230,12 +246,13 @@ def _build(
     if request.time:
         written = joined(cells.iloc[:, width : width + len(request.time)])
         times = read_times(written, request.date_format, marks)
+    groups = [] if request.group is None else list(_groups(cells.iloc[:, -1]))
+    if are_row_labels(index) and not (request.time or request.consecutive):
+        check_order(unused, [rows for _, rows in groups] or [np.arange(len(cells))])
     values = values.set_axis(index)
 
     def sequence(rows: Any, name: object = None) -> Series:
         part = values.iloc[rows]
-        if are_row_labels(index) and not (request.time or request.consecutive):
-            check_order(unused.iloc[rows])
         if name is not None and are_row_labels(index):
             part = part.reset_index(drop=True)
         try:
@@ -256,7 +273,7 @@ def _build(
     if request.group is None:
         return sequence(slice(None))
     sequences, total = [], 0
-    for label, rows in _groups(cells.iloc[:, -1]):
+    for label, rows in groups:
         with _blaming(f"Group {label!r}"):
             sequences.append(sequence(rows, label))
         total = check_count("rows", total + len(sequences[-1]))

@@ -156,7 +156,8 @@ def _check_calendar_codes(times: pd.Index) -> None:
             raise BadTime(
                 f"The times jump from {before[0]} to {after[0]}, like dates or clock times written "
                 "as numbers. Read them with date_format=, such as '%Y%V' for weeks, '%Y%q' for "
-                "quarters, '%Y%j' for days or '%H%M'. If the gap is real, give step=.",
+                "quarters, '%Y%j' for days or '%H%M', or leave the times out. If the gap is real, "
+                "give step=.",
                 np.argmax(times == after[0]),
             )
 

@@ -132,6 +132,8 @@ def test_long_real_gaps_are_kept(read):
         ("date,hour", "2024-01-31,23|2024-02-01,0"),
         ("date,hour", "2024-01-31,23|2024-01-31,24"),
         ("date,clock", "31/01/2024,23:00|31/01/2024,24:00"),
+        ("date,clock", "2024-01-31,11:00 PM|2024-02-01,12:00 AM"),
+        ("date,clock", "20240131,23:00|20240201,00:00"),
         ("year,month,day,hour", "2024,1,31,23|2024,2,1,0"),
     ],
 )
@@ -176,7 +178,13 @@ def test_every_row_of_data_is_read_and_no_other(read, text, column, expected):
 
 
 def test_a_column_chosen_by_number_is_not_named_after_its_unit(read):
-    assert read("t,y\ns,m\n0,1\n1,2\n", 1).output_names == ("y",)
+    for top in ("t,y\ns,m", "Trial 3, May\nt,y"):
+        assert read(f"{top}\n0,1\n1,2\n", 1).output_names == ("y",)
+
+
+def test_settings_above_a_table_are_not_taken_for_rows(read):
+    with pytest.raises(ValueError, match="'Rate,750' mixes text and numbers"):
+        read("Run,A\nRate,750\n\n" + "1,2\n" * 4, 1)
 
 
 @pytest.mark.parametrize("first", ["off,1\noff,2", "<0.5,x", "#DIV/0!,"])
@@ -232,6 +240,7 @@ def test_levels_zeros_and_spikes_are_data(values):
         ("t", "2024-01-01|2024-01-02|Total", "Line 4.*'Total'"),
         ("n", "1|2|Total", "Line 4.*summary"),
         ("t", "2024-01-01|2024-01-02|Summe", "Line 4.*not a time"),
+        ("time", "01:00|00:00|23:00", "Line 3.*earlier"),
         ("Year", "2003|2002|2001", "Line 3.*earlier"),
         ("d,c", "2024-01-01,01:00|2024-01-01,02:00|2024-01-01,04:00", "Line 4.*gap"),
     ],
@@ -287,6 +296,9 @@ def test_a_workbook_is_read_like_text(tmp_path):
     pd.DataFrame(rows).to_excel(path, header=False, index=False)
     data = read_csv(path, "y", time=["day", "clock"])
     assert (data.index[1], data.y[:, 0].tolist()) == (datetime(2024, 1, 1, 2), [1.234, 987])
+    with pd.ExcelWriter(path, mode="a") as book:
+        pd.DataFrame({"y": [7]}).to_excel(book, sheet_name="Later")
+    assert [read_csv(path, "y", sheet=sheet).y[0, 0] for sheet in ("Later", 1, "1")] == [7] * 3
     path.write_text("y\n1\n")
     with pytest.raises(ValueError, match="not an Excel workbook"):
         read_csv(path, "y")
