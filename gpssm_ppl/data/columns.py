@@ -3,6 +3,7 @@
 A column is a pandas Series whose index gives each cell's line or row, for messages.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -38,7 +39,9 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def as_numbers(codes: Sequence[object]) -> np.ndarray:
-    return pd.to_numeric([str(code).strip().replace(",", ".") for code in codes], errors="coerce")
+    """The codes that are numbers. Python reads them, as it does the cells, to the last digit."""
+    text = (str(code).strip().replace(",", ".") for code in codes)
+    return np.array([float(code) for code in text if re.fullmatch(NUMBER + "|[+-]?inf", code)])
 
 
 def read_numbers(column: pd.Series, missing: Sequence[object], marks: Marks) -> pd.Series:

@@ -211,7 +211,7 @@ def test_any_table_is_read_back_exactly(saved, values, marks, newline, title, he
     rows += [(str(t), repr(y).replace(".", decimal)) for t, y in values.items()]
     text = title + "".join(separator.join(row) + newline for row in rows)
     y, t = ("y", "t") if header else (1, 0)
-    data = read_csv(saved(text), y, time=t, step=1)
+    data = read_csv(saved(text), y, time=t, step=1, keep=list(values.values()))
     assert_array_equal(
         data.y[:, 0], [values.get(t, NAN) for t in range(min(values), max(values) + 1)]
     )
