@@ -136,7 +136,7 @@ def test_ambiguous_dates_need_a_format(saved):
         ("g,y\nnorth,1\nNorth,2\n", {"group": "g"}, "Line 3.*letter case"),
         ("g,y\na,1\n,2\n", {"group": "g"}, "Line 3.*needs a group"),
         ("g,t,y\na,1,1\nb,1,2\nb,1,2\n", {"time": "t", "group": "g"}, "Group 'b'.*repeated"),
-        ("y\n1\n".encode("utf-16"), {}, "not UTF-8"),
+        (b"PK\3\4\0\0", {}, "not text"),
         ("", {}, "no rows"),
         ("u,y\n", {}, "no rows"),
     ],
@@ -211,7 +211,7 @@ def test_any_table_is_read_back_exactly(saved, values, marks, newline, title, he
     rows += [(str(t), repr(y).replace(".", decimal)) for t, y in values.items()]
     text = title + "".join(separator.join(row) + newline for row in rows)
     y, t = ("y", "t") if header else (1, 0)
-    data = read_csv(saved(text), y, time=t, step=1)
+    data = read_csv(saved(text), y, time=t, step=1, keep=list(values.values()))
     assert_array_equal(
         data.y[:, 0], [values.get(t, NAN) for t in range(min(values), max(values) + 1)]
     )
