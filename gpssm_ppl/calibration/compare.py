@@ -66,7 +66,7 @@ def compare(
             forecast. By default those of variational, frigola, gpil and pgas that take the model.
         horizon: Steps in each forecast, or the length of the test data if that is less.
         baselines: Whether to add constant, linear and gp-narx.
-        stride: Rows between origins. The default leaves at most about 50 origins.
+        stride: Rows between origins. By default every origin, or a sample fair to all seasons.
         continues: Whether each test sequence follows its training sequence. If not, its first few
             rows only serve to find the state.
         draws: Draws in each forecast.

@@ -11,8 +11,9 @@ import pandas as pd
 
 from gpssm_ppl.calibration.holdout import Holdout
 from gpssm_ppl.calibration.levels import calibration_levels, distance_from_reference
+from gpssm_ppl.calibration.margins import Estimate, mean_score
 from gpssm_ppl.calibration.methods import BASELINES, REFERENCE, Method
-from gpssm_ppl.calibration.scores import Estimate, Scores, mean_score, summarise
+from gpssm_ppl.calibration.scores import Scores, summarise
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit

@@ -11,7 +11,8 @@ from gpssm_ppl.data.series import Series
 from gpssm_ppl.fitting.arguments import with_columns_of
 from gpssm_ppl.prediction.recalibration import WARM_UP
 
-ORIGINS = 50  # about as many as the default stride leaves
+# By default there are as many origins as this many forecast steps allow, and no fewer than ORIGINS.
+STEPS, ORIGINS = 1500, 50
 
 
 class Stretch(NamedTuple):
@@ -25,7 +26,6 @@ class Stretch(NamedTuple):
 class Holdout:
     stretches: list[Stretch]
     horizon: int
-    stride: int
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -43,15 +43,18 @@ class Holdout:
         )
 
     def overlap(self, steps: int | None = None) -> int:
-        """How many forecasts of that many steps share a row."""
-        most = max(len(stretch.origins) for stretch in self.stretches)
-        return min(most, -(-(steps or self.horizon) // self.stride))
+        """The most forecasts of that many steps that share a row."""
+        reach = steps or self.horizon
+        return max(
+            int((np.searchsorted(origins, origins + reach) - np.arange(len(origins))).max())
+            for _, origins in self.stretches
+        )
 
 
 def plan_holdout(
     train: list[Series], test: list[Series], horizon: int, stride: int | None, continues: bool
 ) -> Holdout:
-    """Origins every `stride` rows, for as long as the whole horizon fits in the test data."""
+    """Origins from which the whole horizon fits in the test data: with `stride`, evenly spaced."""
     horizon = check_count("horizon", horizon)
     if stride is not None and (
         isinstance(stride, bool) or not isinstance(stride, Integral) or stride < 1
@@ -61,15 +64,28 @@ def plan_holdout(
     spans = _continued(train, test) if continues else _warmed_up(test)
     horizon = min(horizon, max(len(data) - first for data, first in spans))
     rows = [np.arange(first, max(first, len(data) - horizon) + 1) for data, first in spans]
-    stride = stride or -(-sum(map(len, rows)) // ORIGINS)
-    stretches = [Stretch(data, r[::stride]) for (data, _), r in zip(spans, rows, strict=True)]
+    rows = [r[::stride] for r in rows] if stride else _thinned(rows, max(ORIGINS, STEPS // horizon))
+    stretches = [Stretch(data, r) for (data, _), r in zip(spans, rows, strict=True) if len(r)]
     count = sum(len(stretch.origins) for stretch in stretches)
     values = count * horizon * len(train[0].output_names)
     check_memory(f"Scoring {count:,} forecasts of {horizon:,} steps", 200 * values)
-    holdout = Holdout(stretches, horizon, int(stride))
+    holdout = Holdout(stretches, horizon)
     if np.isnan(holdout.outcomes).all():
         raise ValueError("There is nothing to score: every test value to forecast is missing.")
     return holdout
+
+
+def _thinned(rows: list[np.ndarray], most: int) -> list[np.ndarray]:
+    """All the rows if they are few, and else one at random from each of at most `most` blocks.
+
+    Even spacing would meet a season of some period, or equal sequences, at one phase only.
+    """
+    ends = np.cumsum([len(part) for part in rows])
+    block = -(-ends[-1] // most)
+    starts = np.arange(0, ends[-1], block)
+    picks = starts + np.random.default_rng(0).integers(block, size=len(starts))
+    chosen = np.split(np.isin(np.arange(ends[-1]), picks), ends[:-1])
+    return [part[mask] for part, mask in zip(rows, chosen, strict=True)]
 
 
 def _continued(train: list[Series], test: list[Series]) -> list[tuple[Series, int]]:

@@ -1,52 +1,19 @@
-"""Scores of rolling forecasts, in the data's units, with standard errors that allow for overlap.
-
-Forecasts from nearby origins share outcomes, so their scores are correlated. The variance of a
-mean score is therefore taken from its slowest fluctuations alone: the mean square of the first ν
-cosine coefficients of the origins' scores, with ν at most half the number of forecasts that share
-no row. The error then follows Student's t with ν degrees of freedom (the equal-weighted cosine
-estimator of Lazarus, Lewis, Stock and Watson, 2018).
-"""
+"""Scores of rolling forecasts, in the data's units."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scoringrules
-from scipy.fft import dct
-from scipy.special import stdtrit
 
 from gpssm_ppl.calibration.holdout import Holdout
+from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.recalibration import spread_factors
 
 KEPT_DRAWS = 250  # of each one-step forecast, for ArviZ
 ALL = slice(None)
-
-
-class Estimate(NamedTuple):
-    value: float
-    se: float
-    freedom: int
-
-    @property
-    def margin(self) -> float:
-        """Half the width of a 95% confidence interval."""
-        return self.se * stdtrit(self.freedom, 0.975)
-
-
-def mean_score(values: np.ndarray, overlap: int) -> Estimate:
-    """The mean of (origin, ...) scores, skipping NaN. `overlap` forecasts share each outcome."""
-    rows = values.reshape(len(values), -1)
-    counts = (~np.isnan(rows)).sum(1)
-    totals, counts = np.nansum(rows, 1)[counts > 0], counts[counts > 0]
-    size = len(counts)
-    mean = totals.sum() / counts.sum() if size else np.nan
-    freedom = int(min(np.ceil(size / (2 * overlap)), size ** (2 / 3)))
-    if freedom < 2:
-        return Estimate(mean, np.nan, 0)
-    cosines = dct((totals - mean * counts) / counts.mean(), norm="ortho")[1 : freedom + 1]
-    return Estimate(mean, np.sqrt(np.mean(cosines**2) / size), freedom)
 
 
 @dataclass(frozen=True, repr=False)

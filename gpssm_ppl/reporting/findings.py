@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpssm_ppl.calibration.comparison import Comparison
+from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.calibration.methods import BASELINES, REFERENCE
-from gpssm_ppl.calibration.scores import mean_score
 
 POOR_COVERAGE, AMPLE_COVERAGE = 0.8, 0.95
 
