@@ -17,7 +17,7 @@ _MODULES = {
     "simulate": "data.systems",
     "sunspots": "data.examples",
     "GPSSM": "models.gpssm",
-    "enable_compilation_cache": "numerics.runtime",
+    "enable_compilation_cache": "numerics.compilation_cache",
     "Posterior": "inference.posterior",
     "backends": "inference.registry",
     "register_backend": "inference.registry",

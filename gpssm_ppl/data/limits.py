@@ -1,6 +1,10 @@
 """The sizes this library accepts, checked before any long work starts."""
 
+import re
+from contextlib import suppress
+from functools import cache
 from numbers import Integral
+from pathlib import Path
 
 import psutil
 
@@ -13,6 +17,8 @@ LIMITS = {
     "num_inducing": 500,
     "horizon": 1_000_000,
     "draws": 100_000,
+    "fits": 100_000,
+    "cells": 1_000_000,
 }
 
 
@@ -30,13 +36,31 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
 
 
 def check_memory(what: str, num_bytes: float) -> None:
-    """Refuse work, described by `what`, that needs more memory than the machine has."""
-    total = psutil.virtual_memory().total
-    if num_bytes > total:
+    """Refuse work, described by `what`, that needs more memory than this process may have."""
+    if num_bytes > (total := memory_limit()):
         raise ValueError(
             f"{what} would need about {num_bytes / 1e9:,.1f} GB of memory, "
-            f"but this machine has {total / 1e9:,.1f} GB."
+            f"but this machine allows {total / 1e9:,.1f} GB."
         )
+
+
+def memory_limit() -> int:
+    """The machine's bytes of memory, or fewer where a container or a batch job is capped."""
+    return min([psutil.virtual_memory().total, *_caps(Path("/"))])
+
+
+@cache
+def _caps(root: Path) -> list[int]:
+    """Those of this process's Linux control groups, of either version, and of the groups above."""
+    caps, mount, groups = [], root / "sys/fs/cgroup", ""
+    with suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text()
+    for version_1, group in re.findall(r"^\d+:(memory)?:/(.*)", groups, re.M):
+        top, name = (mount / "memory", "limit_in_bytes") if version_1 else (mount, "max")
+        for level in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):  # not mounted, or "max"
+                caps.append(int((top / level / f"memory.{name}").read_text()))
+    return caps
 
 
 def check_seed(seed: object) -> int:

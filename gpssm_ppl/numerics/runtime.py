@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from platformdirs import user_cache_path
 
-CACHE_BYTES = 500_000_000
 # On the CPU this compiles a third faster, and the code runs no slower.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 
@@ -56,19 +53,3 @@ def require_float64() -> None:
 def host_rng(key: jax.Array) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key. Its draws need no compilation for a new shape."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
-
-
-def enable_compilation_cache(folder: str | None = None) -> None:
-    """Keep compiled code on disk, up to CACHE_BYTES, for this process and later ones.
-
-    This changes JAX's global settings, so only the command line and workers call it unasked. A
-    cache that JAX already has is kept. Call it before the first compilation.
-    """
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    path = user_cache_path("gpssm_ppl") / "compiled" if folder is None else Path(folder)
-    with suppress(OSError):  # a read-only home costs time and nothing else
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(path))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,21 +1,23 @@
 """Mapping a function over cells of settings, in parallel, keeping each result as it arrives."""
 
-import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import product
-from pathlib import Path
+from itertools import islice, product
+from operator import length_hint
 from typing import Any
 
 import pandas as pd
 
-from gpssm_ppl.data.files import FilePath, atomic_path, check_writable
+from gpssm_ppl.data.files import FilePath
+from gpssm_ppl.data.limits import LIMITS, check_memory
 from gpssm_ppl.numerics.progress import listening_as, report
-from gpssm_ppl.runner.keys import cell_key
-from gpssm_ppl.runner.workers import Outcome, check_workers, run_calls
+from gpssm_ppl.runner.store import Store
+from gpssm_ppl.runner.workers import Attempt, check_workers, run_calls
 
 Settings = Mapping[str, Any]
+CELL_BYTES = 1500  # for the settings, the call and the row of the smallest cell
 
 
 def run_cells(
@@ -38,15 +40,15 @@ def run_cells(
     Returns:
         The settings that are numbers or text, the results, and `error`, empty if all went well.
     """
-    cells = grid(cells) if isinstance(cells, Mapping) else list(cells)
+    cells = grid(cells) if isinstance(cells, Mapping) else listed(cells)
     rows = []
-    for cell, outcome in zip(
-        cells, outcomes(function, cells, cache, workers, cluster), strict=True
+    for cell, attempt in zip(
+        cells, attempts(function, cells, cache, workers, cluster), strict=True
     ):
-        results = outcome.result if isinstance(outcome.result, list) else [outcome.result]
+        results = attempt.result if isinstance(attempt.result, list) else [attempt.result]
         for result in results or [None]:
             columns = result if isinstance(result, dict | None) else {"result": result}
-            rows.append(labels(cell) | {"error": outcome.error} | (columns or {}))
+            rows.append(labels(cell) | {"error": attempt.error} | (columns or {}))
     table = pd.DataFrame(rows)
     return table.assign(error=table.pop("error"))
 
@@ -56,7 +58,26 @@ def grid(axes: Mapping[str, Iterable]) -> list[dict[str, Any]]:
     for name, values in axes.items():
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise ValueError(f"{name} must be a list of values, not {values!r}.")
-    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    lists = [listed(values) for values in axes.values()]
+    check_cells(math.prod(map(len, lists)))
+    return [dict(zip(axes, values, strict=True)) for values in product(*lists)]
+
+
+def listed(values: Iterable, kind: str = "cells") -> list:
+    """At most as many values as there may be cells, or fits. They may be endless."""
+    check_cells(length_hint(values), kind)
+    found = list(islice(values, LIMITS[kind] + 1))
+    check_cells(len(found), kind)
+    return found
+
+
+def check_cells(count: int, kind: str = "cells") -> None:
+    """Refuse too many cells, or fits, before any is made."""
+    if count > LIMITS[kind]:
+        raise ValueError(
+            f"That makes {count:,} {kind} or more, and one run takes at most {LIMITS[kind]:,}."
+        )
+    check_memory(f"{count:,} {kind}", count * CELL_BYTES)
 
 
 def labels(cell: Settings) -> dict[str, Any]:
@@ -64,47 +85,28 @@ def labels(cell: Settings) -> dict[str, Any]:
     return {name: value for name, value in cell.items() if pd.api.types.is_scalar(value)}
 
 
-def outcomes(
+def attempts(
     function: Callable[..., Any],
     cells: Sequence[Settings],
     cache: FilePath | None,
     workers: int | None,
     cluster: str | None,
-) -> list[Outcome]:
-    """Each cell's outcome, from the cache if it succeeded before."""
+) -> list[Attempt]:
+    """Each cell's attempt, from the cache if it succeeded before."""
     check_workers(workers, cluster)
     if not cells or not all(isinstance(cell, Mapping) for cell in cells):
         raise ValueError("There must be at least one cell, and each must be a dict of settings.")
-    paths = _paths(function, cells, Path(cache).expanduser()) if cache is not None else []
-    found = {place: outcome for place, path in enumerate(paths) if (outcome := _stored(path))}
+    store = None if cache is None else Store(cache, function, cells)
+    found = store.load() if store else {}
     missing = [place for place in range(len(cells)) if place not in found]
-    if paths and missing:
-        check_writable(paths[missing[0]], overwrite=True)
     calls = [partial(function, **cells[place]) for place in missing]
-    with closing(run_calls(calls, workers, cluster)) as finished:
+    with closing(run_calls(calls, workers, cluster, watch=bool(store))) as finished:
         for _ in missing:
             report(status := f"{len(found)} of {len(cells)} cells done")
             with listening_as(status):
-                position, outcome = next(finished)
+                position, attempt = next(finished)
             place = missing[position]
-            found[place] = outcome
-            if paths:
-                record = {"settings": labels(cells[place]), "outcome": outcome._asdict()}
-                with atomic_path(paths[place], overwrite=True) as temporary:
-                    temporary.write_text(json.dumps(record, default=str))
+            found[place] = attempt._replace(used=None)
+            if store:
+                store.save(place, labels(cells[place]), attempt)
     return [found[place] for place in range(len(cells))]
-
-
-def _paths(function: Callable[..., Any], cells: Sequence[Settings], folder: Path) -> list[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    code = cell_key(function)
-    return [folder / f"{cell_key(code, cell)}.json" for cell in cells]
-
-
-def _stored(path: Path) -> Outcome | None:
-    """None if the cell is absent, damaged or failed: all three are run again."""
-    try:
-        outcome = Outcome(**json.loads(path.read_text())["outcome"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-    return None if outcome.error else outcome

@@ -14,7 +14,7 @@ from gpssm_ppl.data.limits import check_count, check_seed
 from gpssm_ppl.data.series import MIN_OBSERVED_ROWS
 from gpssm_ppl.fitting.run import check_fit
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.runner.cells import outcomes
+from gpssm_ppl.runner.cells import attempts, check_cells
 
 
 def sbc(
@@ -61,18 +61,20 @@ def sbc(
     shared = {"model": model, "length": check_count("rows", length), "seed": check_seed(seed)}
     shared["draws"] = check_count("draws", draws)
     example, cells = blank_series(model, length, np.random.default_rng(0)), {}
-    for label, method in labelled_methods(backends, baselines=False).items():
+    methods = labelled_methods(backends, baselines=False)
+    check_cells(int(replicates) * len(methods), "fits")
+    for label, method in methods.items():
         if method.backend in BASELINES:
             raise ValueError(f"{method.backend!r} is a baseline: it does not fit this model.")
         chosen = {"backend": method.backend, "options": dict(options or {}) | method.options}
         check_fit(model, example, method.backend, seed, chosen["options"])
         cells |= {(label, n): shared | chosen | {"replicate": n} for n in range(replicates)}
-    found = outcomes(rank_replicate, list(cells.values()), cache, workers, cluster)
+    found = attempts(rank_replicate, list(cells.values()), cache, workers, cluster)
     index = pd.MultiIndex.from_tuples(cells, names=["backend", "replicate"])
     fits = pd.DataFrame(
         [(not o.error and o.result["converged"], o.seconds, o.error) for o in found],
         index,
         ["converged", "seconds", "error"],
     )
-    ranks = [outcome.result["ranks"] for outcome in found if not outcome.error]
+    ranks = [attempt.result["ranks"] for attempt in found if not attempt.error]
     return SBC(pd.DataFrame(ranks, index[fits["error"] == ""]), fits, draws, alpha)

@@ -22,11 +22,11 @@ from gpssm_ppl.calibration.methods import (
     labelled_methods,
 )
 from gpssm_ppl.data.files import FilePath
-from gpssm_ppl.data.limits import check_count, check_seed
+from gpssm_ppl.data.limits import check_count, check_memory, check_seed
 from gpssm_ppl.fitting.bind import bind
 from gpssm_ppl.fitting.run import ConvergenceWarning
 from gpssm_ppl.models.gpssm import GPSSM
-from gpssm_ppl.runner.cells import outcomes
+from gpssm_ppl.runner.cells import attempts, check_cells, listed
 from gpssm_ppl.runner.keys import cell_key
 from gpssm_ppl.runner.study_data import Split, sources
 
@@ -115,11 +115,11 @@ def run_study(
     settings |= {name: value for name, value in given if value is not None}
     names, cells = _plan(**settings)
     rows = [
-        name | row | {"error": outcome.error}
-        for name, outcome in zip(
-            names, outcomes(_score, cells, cache, workers, cluster), strict=True
+        name | row | {"error": attempt.error}
+        for name, attempt in zip(
+            names, attempts(_score, cells, cache, workers, cluster), strict=True
         )
-        for row in outcome.result or [{"level": "forecasts", "converged": False}]
+        for row in attempt.result or [{"level": "forecasts", "converged": False}]
     ]
     varied = dict.fromkeys(key for name in names for key in list(name)[1:-3])
     axes = ["data", *varied, "model", "backend", "seed", "level"]
@@ -165,12 +165,16 @@ def _plan(
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Each cell's place in the table and its settings, checked before anything runs."""
     counted = isinstance(seeds, Integral) or not isinstance(seeds, Iterable)
-    seeds = [check_seed(seed) for seed in (range(check_seed(seeds)) if counted else seeds)]
+    seeds = list(map(check_seed, listed(range(check_seed(seeds)) if counted else seeds, "fits")))
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"There must be at least one seed, and none twice, not {seeds}.")
     methods, names, cells = labelled_methods(backends, baselines=False), [], []
     scoring = {"horizon": horizon, "stride": stride, "draws": check_count("draws", draws, 2)}
-    for source in sources(data):
+    points = sources(data)
+    check_cells(len(points) * len(seeds) * len(methods) * len(_labelled(models)), "fits")
+    for done, source in enumerate(points):
+        # The data sets to come are taken to be as large as this one.
+        check_memory("The study's data", source.size(seeds) * (len(points) - done))
         varied = {k: v if pd.api.types.is_scalar(v) else str(v) for k, v in source.varied.items()}
         for seed, split in zip(seeds, source.splits(seeds), strict=True):
             train = sequences_and_truth(split.train)[0]
@@ -187,17 +191,21 @@ def _plan(
     return names, cells
 
 
+def _labelled(models: Any) -> Mapping[str, Any]:
+    labelled = isinstance(models, Mapping) and models and "priors" not in models
+    if labelled and all(isinstance(entry, GPSSM | Mapping) for entry in models.values()):
+        return models
+    return {"default": {} if models is None else models}
+
+
 def _models(models: Any, split: Split) -> dict[str, GPSSM]:
     sequences, truth = sequences_and_truth(split.train)
     size = truth[0].system.state_dim if truth else len(sequences[0].output_names)
     default: Any = {"state_dim": size}
-    labelled = isinstance(models, Mapping) and models and "priors" not in models
-    if not (labelled and all(isinstance(entry, GPSSM | Mapping) for entry in models.values())):
-        models = {"default": {} if models is None else models}
     try:
         return {
             label: entry if isinstance(entry, GPSSM) else GPSSM(**default | dict(entry))
-            for label, entry in models.items()
+            for label, entry in _labelled(models).items()
         }
     except TypeError as error:
         raise ValueError(f"A model must be a GPSSM or a dict of its settings: {error}") from None

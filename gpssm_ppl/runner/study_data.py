@@ -5,6 +5,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpssm_ppl.data.limits import check_memory
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation, System
 from gpssm_ppl.data.systems import simulate
@@ -36,6 +37,15 @@ class Source(NamedTuple):
             return [MAKERS[kind](**self.settings)] * len(seeds)
         except (TypeError, ValueError) as error:
             raise ValueError(f"In the data {self.label!r}: {error}") from None
+
+    def size(self, seeds: list[int]) -> int:
+        """About how many bytes `splits` would simulate."""
+        if "system" not in self.settings:
+            return 0
+        train, test, _ = self.splits(seeds[:1])[0]
+        return len(seeds) * sum(
+            r.states.nbytes + r.data.y.nbytes + r.data.u.nbytes for r in train + test
+        )
 
 
 def sources(data: Any) -> list[Source]:
@@ -86,6 +96,7 @@ def _simulated(
     test_length = length if test_length is None else test_length
     if sequences == 1:
         return _cut(simulate(system, length + test_length, seed, **settings), length)
+    check_memory(f"{sequences:,} sequences", sequences * (5000 + 16 * (length + test_length)))
     first = 2 * sequences * seed
     lengths = enumerate([length] * sequences + [test_length] * sequences, first)
     runs = [simulate(system, rows, own_seed, **settings) for own_seed, rows in lengths]

@@ -1,41 +1,48 @@
-"""Running calls in this process, in local processes of one core each, or on a Dask cluster.
+"""Running calls in this process, in local processes of one thread each, or on a Dask cluster.
 
 Local workers are fresh interpreters, since a process that forks after using JAX hangs.
 """
 
 import json
+import os
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from itertools import cycle, islice
+from contextlib import nullcontext
+from itertools import islice
 from numbers import Integral
-from threading import Lock
+from threading import Lock, Thread
 from typing import Any, NamedTuple
 
 import cloudpickle
 import joblib
 import pandas as pd
-import psutil
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
 from gpssm_ppl import __version__
+from gpssm_ppl.data.limits import check_memory, memory_limit
 from gpssm_ppl.inference.registry import BACKENDS
-from gpssm_ppl.numerics.runtime import enable_compilation_cache, in_float64
+from gpssm_ppl.numerics.compilation_cache import enable_compilation_cache
+from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.runner.keys import user_backends
+from gpssm_ppl.runner.watching import Used, watching
 
 Call = Callable[[], Any]
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+ONE_THREAD["PJRT_NPROC"] = "1"  # XLA's. Unlike pinning, it lets the system find a free core
+WORKER_BYTES = 500_000_000  # once JAX has compiled a small fit
 _TURN = Lock()  # a Dask worker may have several threads, but NumPyro has one stack of handlers
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
     """What a call returned, as JSON holds it, or why it failed."""
 
     result: Any = None
     error: str = ""
     traceback: str = ""
     seconds: float = 0.0
+    used: Used | None = None  # if the call was watched
 
 
 def check_workers(workers: int | None, cluster: str | None) -> None:
@@ -48,16 +55,18 @@ def check_workers(workers: int | None, cluster: str | None) -> None:
 
 
 def run_calls(
-    calls: Sequence[Call], workers: int | None, cluster: str | None
-) -> Generator[tuple[int, Outcome], None, None]:
-    """Each call's position and outcome, as it finishes."""
-    count = min(workers or joblib.cpu_count(), len(calls))
+    calls: Sequence[Call], workers: int | None, cluster: str | None, watch: bool
+) -> Generator[tuple[int, Attempt], None, None]:
+    """Each call's position and attempt, as it finishes. With `watch`, also what it used."""
+    room = max(1, memory_limit() // (2 * WORKER_BYTES))
+    count = min(workers or min(joblib.cpu_count(), room), len(calls))
     if cluster and calls:
-        yield from _on_cluster(calls, cluster)
+        yield from _on_cluster(calls, cluster, watch)
     elif count > 1 or (calls and (workers or 1) > 1):
-        yield from _on_cores(calls, count)
+        check_memory(f"{count:,} workers", count * WORKER_BYTES)
+        yield from _on_cores(calls, count, watch)
     else:
-        yield from enumerate(map(_attempt, calls))
+        yield from enumerate(_attempt(call, watch) for call in calls)
 
 
 def _plain(value: Any) -> Any:
@@ -70,28 +79,29 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"A cell's result must hold numbers, text or arrays, not {type(value)}.")
 
 
-def _failure(error: BaseException) -> Outcome:
-    return Outcome(
+def _failure(error: BaseException) -> Attempt:
+    return Attempt(
         None, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
     )
 
 
 @in_float64
-def _attempt(call: Call) -> Outcome:
-    began = time.perf_counter()
-    try:
-        # Through JSON, so that a fresh result is the same as a stored one.
-        outcome = Outcome(json.loads(json.dumps(call(), default=_plain)))
-    except Exception as error:
-        outcome = _failure(error)
-    return outcome._replace(seconds=time.perf_counter() - began)
+def _attempt(call: Call, watch: bool) -> Attempt:
+    with watching() if watch else nullcontext() as used:
+        began = time.perf_counter()
+        try:
+            # Through JSON, so that a fresh result is the same as a stored one.
+            attempt = Attempt(json.loads(json.dumps(call(), default=_plain)))
+        except Exception as error:
+            attempt = _failure(error)
+        return attempt._replace(seconds=time.perf_counter() - began, used=used)
 
 
 def _packed(call: Call) -> bytes:
     return cloudpickle.dumps((call, user_backends()))
 
 
-def _attempt_packed(packed: bytes, version: str) -> Outcome:
+def _attempt_packed(packed: bytes, version: str, watch: bool) -> Attempt:
     def call() -> Any:
         if version != __version__:
             raise RuntimeError(f"A worker has gpssm_ppl {__version__}, and the study {version}.")
@@ -102,29 +112,33 @@ def _attempt_packed(packed: bytes, version: str) -> Outcome:
 
     with _TURN:
         enable_compilation_cache()
-        return _attempt(call)
+        return _attempt(call, watch)
 
 
-def _hold_to(core: int | None) -> None:
-    """JAX sizes its thread pools by the cores that it may use, and has no setting for them."""
-    if core is not None:
-        psutil.Process().cpu_affinity([core])
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers, so each looks out for that itself."""
+
+    def look_out() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    Thread(target=look_out, daemon=True).start()
 
 
-def _on_cores(calls: Sequence[Call], count: int) -> Iterator[tuple[int, Outcome]]:
+def _on_cores(calls: Sequence[Call], count: int, watch: bool) -> Iterator[tuple[int, Attempt]]:
     """Each worker is a pool of its own, so that one that dies takes only its cell with it."""
-    allowed = getattr(psutil.Process(), "cpu_affinity", lambda: [None])()  # macOS has none
-    cores = list(islice(cycle(allowed), count))
 
-    def start(core: int | None) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, initializer=_hold_to, initargs=(core,), env=ONE_THREAD)
+    def start() -> ProcessPoolExecutor:
+        parent = os.getpid()
+        return ProcessPoolExecutor(1, initializer=_end_with, initargs=(parent,), env=ONE_THREAD)
 
-    pools, waiting = [start(core) for core in cores], enumerate(calls)
+    pools, waiting = [start() for _ in range(count)], enumerate(calls)
     running: dict[Future, tuple[int, int]] = {}
 
     def feed(worker: int) -> None:
         for position, call in islice(waiting, 1):
-            future = pools[worker].submit(_attempt_packed, _packed(call), __version__)
+            future = pools[worker].submit(_attempt_packed, _packed(call), __version__, watch)
             running[future] = worker, position
 
     try:
@@ -136,7 +150,7 @@ def _on_cores(calls: Sequence[Call], count: int) -> Iterator[tuple[int, Outcome]
                 error = future.exception()
                 if isinstance(error, BrokenProcessPool):
                     pools[worker].shutdown()
-                    pools[worker] = start(cores[worker])
+                    pools[worker] = start()
                 yield position, _failure(error) if error else future.result()
                 feed(worker)
     finally:
@@ -144,7 +158,7 @@ def _on_cores(calls: Sequence[Call], count: int) -> Iterator[tuple[int, Outcome]
             pool.shutdown(kill_workers=bool(running))
 
 
-def _on_cluster(calls: Sequence[Call], address: str) -> Iterator[tuple[int, Outcome]]:
+def _on_cluster(calls: Sequence[Call], address: str, watch: bool) -> Iterator[tuple[int, Attempt]]:
     try:
         from distributed import Client, as_completed
     except ImportError:
@@ -152,12 +166,12 @@ def _on_cluster(calls: Sequence[Call], address: str) -> Iterator[tuple[int, Outc
 
     with Client(address, set_as_default=False) as client:
         positions = {
-            client.submit(_attempt_packed, _packed(call), __version__, pure=False): position
+            client.submit(_attempt_packed, _packed(call), __version__, watch, pure=False): position
             for position, call in enumerate(calls)
         }
         for future in as_completed(positions, loop=client.loop):
             try:
-                outcome = future.result()
+                attempt = future.result()
             except Exception as error:  # its workers died
-                outcome = _failure(error)
-            yield positions[future], outcome
+                attempt = _failure(error)
+            yield positions[future], attempt

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import repeat
 from pathlib import Path
 
 import jax
@@ -62,16 +63,37 @@ def test_only_failed_damaged_and_new_cells_run_again(tmp_path):
 
 def test_a_killed_study_resumes_in_a_new_process(tmp_path):
     script = """
-import os, sys
+import dataclasses, enum, functools, os, sys, threading
+import jax
 import numpyro.distributions as dist
 import gpssm_ppl as gp
 
+Kind, LOCK = enum.Enum("Kind", "a b"), threading.Lock()
+
+@dataclasses.dataclass
+class Mean:
+    names: frozenset = frozenset("abcdef")
+
+    @functools.cached_property
+    def slope(self):
+        return Kind.a.value
+
+    def __call__(self, x, u):
+        with LOCK:
+            return self.slope * x
+
+gp.register_backend("mine", jax.jit(jax.grad(lambda x: Mean()(x, 0))))
+if sys.argv[2] == "live":
+    flush = "a name that the cell uses, but not as a global"
+
 def cell(n, **others):
+    sys.stdout.flush()
     print(n, end="", flush=True)
     if n in {2, "two"} and sys.argv[2] == "die":
         os._exit(9)
 
 others = {"model": [gp.GPSSM(priors={"signal_sd": dist.Gamma(2, 1)})], "run": [gp.simulate("kink")]}
+others |= {"backend": ["mine"], "own": [gp.GPSSM(mean=Mean())]}
 gp.run_cells(cell, {"n": range(4)} | others, cache=sys.argv[1], workers=1)
 """
     command = [sys.executable, "-c", script, tmp_path]
@@ -93,6 +115,12 @@ gp.run_cells(cell, {"n": range(4)} | others, cache=sys.argv[1], workers=1)
         lambda n: defined(f"SIZE = {n}\ndef g(): return [SIZE for _ in 'a']\ndef f(): f(g())"),
         lambda n: defined(f"class C:\n def m(self): return {n}\ndef f(): return C().m()"),
         lambda n: jax.jit(defined(f"def f(): return {n}")),
+        lambda n: defined(f"class C:\n def __getitem__(s, i): return {n}\ndef f(): return C()[0]"),
+        lambda n: defined(f"def g(): return {n}\ndef f(name): return globals()[name]()"),
+        lambda n: (jax.grad, jax.vmap)[n - 1](defined("def f(x): return x")),
+        lambda n: jax.grad(defined("def f(x, y, z): return x"), n),
+        lambda n: defined(f"import jax\nf = jax.custom_jvp(abs)\nf.defjvp(lambda *_: {n})"),
+        lambda n: dict.fromkeys(("ab", "ba")[n - 1]),
     ],
 )
 def test_a_key_follows_settings_data_and_code(make):
@@ -121,6 +149,9 @@ def probe():
             "pid": os.getpid(),
             "cores": getattr(psutil.Process(), "cpu_affinity", list)(),
             "dtype": str(jnp.asarray(n / 3).dtype),
+            "threads": sum(
+                "XLAEigen" in p.read_text() for p in Path("/proc/self").glob("task/*/comm")
+            ),
             "answer": BACKENDS["mine"].run(n),
         }
 
@@ -132,7 +163,7 @@ def mine(monkeypatch):
     monkeypatch.setitem(BACKENDS, "mine", Backend(lambda n: 10 * n))
 
 
-def test_local_workers_have_a_core_each_and_outlive_a_crash(mine):
+def test_local_workers_have_a_thread_each_on_any_core_and_outlive_a_crash(mine):
     table = gp.run_cells(probe(), {"n": [1, 2, 0, 3]}, workers=2)
     assert "TerminatedWorkerError" in table["error"][2]
     table = table.drop(2)
@@ -140,8 +171,8 @@ def test_local_workers_have_a_core_each_and_outlive_a_crash(mine):
     assert set(table["dtype"]) == {"float64"}
     assert os.getpid() not in set(table["pid"])
     if hasattr(psutil.Process, "cpu_affinity"):
-        allowed = psutil.Process().cpu_affinity()
-        assert table["cores"][:2].tolist() == [allowed[:1], [(allowed * 2)[1]]]
+        assert table["cores"].tolist() == [psutil.Process().cpu_affinity()] * 3
+        assert set(table["threads"]) == {1}
 
 
 def test_a_dask_cluster_runs_registered_backends(mine, tmp_path):
@@ -168,6 +199,9 @@ def test_a_dask_cluster_runs_registered_backends(mine, tmp_path):
     [
         ([], {}, "at least one cell"),
         ({"n": 3}, {}, "list of values"),
+        ({"a": range(10**4), "b": range(10**4)}, {}, "100,000,000 cells"),
+        ({"a": range(10**12)}, {}, "at most 1,000,000"),
+        (repeat({}), {}, "at most 1,000,000"),
         ([{}], {"workers": 0}, "workers"),
         ([{}], {"cluster": 1}, "address"),
     ],

@@ -121,6 +121,9 @@ def test_each_form_of_data_is_split_as_documented():
         ({"models": {"states": 2}}, "states"),
         ({"backends": {"a": ("guess", {"typo": 1})}}, "no option"),
         ({"seeds": [1, 1]}, "twice"),
+        ({"seeds": 10**8}, "100,000,000 fits"),
+        ({"seeds": 10**4, "data": KINK | {"vary": {"length": range(50, 99)}}}, "490,000 fits"),
+        ({"data": KINK | {"sequences": 10**10}}, "GB of memory"),
         ({"horizon": 0}, "horizon"),
     ],
 )
