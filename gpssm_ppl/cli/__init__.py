@@ -7,7 +7,7 @@ from typer import Exit, Option, Typer
 from gpssm_ppl import __version__
 from gpssm_ppl.cli import commands, studies
 from gpssm_ppl.cli.flags import with_groups
-from gpssm_ppl.cli.terminal import speaking_plainly
+from gpssm_ppl.cli.terminal import ending_tidily, speaking_plainly
 
 app = Typer(
     help="Fit Gaussian-process state-space models, and compare the ways to infer them.",
@@ -44,4 +44,5 @@ def _own_flags(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    app(arguments, prog_name="gpssm")
+    with ending_tidily():
+        app(arguments, prog_name="gpssm")

@@ -1,6 +1,5 @@
 """The commands for one data set. Each checks all that it can before anything imports JAX."""
 
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -10,22 +9,14 @@ import gpssm_ppl as gp
 from gpssm_ppl.calibration.methods import BASELINES, DEFAULT_BACKENDS, labelled_methods
 from gpssm_ppl.cli import flags, sources, terminal
 from gpssm_ppl.cli.flags import ModelFlags, Options, Overwrite, ReaderFlags, Seed, Settings, flag
+from gpssm_ppl.cli.reports import Folder, check_folder, deliver
 from gpssm_ppl.data.files import check_writable, write_table
 from gpssm_ppl.data.limits import check_count
-from gpssm_ppl.reporting.folder import check_files, comparison_files
+from gpssm_ppl.reporting.folder import comparison_files
 
 HORIZON = 30
 Source = Annotated[str, Argument(help="A table of data, or a built-in system such as kink.")]
 Length = Annotated[int | None, flag("Rows of a built-in system to train on.", "N", min=1)]
-Folder = Annotated[
-    Path | None,
-    flag("Where the report goes. By default the first free of out, out-2, ...", "FOLDER"),
-]
-
-
-def free_folder(overwrite: bool) -> Path:
-    folders = (Path("out" if number == 1 else f"out-{number}") for number in count(1))
-    return next(folder for folder in folders if overwrite or not folder.exists())
 
 
 def compare(
@@ -65,7 +56,7 @@ def compare(
         past, future = sources.split(records, 0.5 if train is None else train)
     sequences, state_dim = sources.trainable(past)
     horizon = check_count("horizon", horizon or min(HORIZON, max(1, max(map(len, future)) // 3)))
-    check_files(out := out or free_folder(overwrite), comparison_files(labels), overwrite)
+    check_folder(out, comparison_files(labels), overwrite)
 
     from gpssm_ppl.calibration.compare import check_comparison, default_backends
 
@@ -77,8 +68,7 @@ def compare(
     model = model_flags.settle(model, sequences)
     with terminal.progress_display() as show:
         result = gp.compare(model, *task, **holding_out, progress=show)
-    print(result, flush=True)
-    print(f"Report: {result.save_report(out, overwrite)}")
+    deliver(result, out, overwrite)
     if result.failures:
         raise Exit(terminal.INTERRUPTED if result.interrupted else terminal.FAILED)
 

@@ -7,9 +7,9 @@ from typer import Argument, Exit
 
 import gpssm_ppl as gp
 from gpssm_ppl.cli import flags, terminal
-from gpssm_ppl.cli.commands import Folder, free_folder
 from gpssm_ppl.cli.flags import ModelFlags, Options, Overwrite, Seed, flag
-from gpssm_ppl.reporting.folder import PAGE, check_files
+from gpssm_ppl.cli.reports import Folder, check_folder, deliver
+from gpssm_ppl.reporting.folder import PAGE
 
 Cache = Annotated[Path | None, flag("Keep finished fits here, to resume from.", "FOLDER")]
 Workers = Annotated[int | None, flag("Processes. By default one a core.", "N", min=1)]
@@ -33,12 +33,12 @@ def sbc(
     names, options = flags.backend_names(backends), flags.assignments(option, "--option")
     if model_flags.state_dim == "auto":
         raise ValueError("Nothing in this model may depend on data, so --state-dim cannot be auto.")
-    check_files(out := out or free_folder(overwrite), ["sbc.csv", "ranks.csv", PAGE], overwrite)
+    check_folder(out, ["sbc.csv", "ranks.csv", PAGE], overwrite)
     model, chosen = model_flags.build(1), flags.share_options(names, options)
     running = {"cache": cache, "workers": workers, "cluster": cluster}
     with terminal.working_on("sbc"):
         result = gp.sbc(model, chosen, replicates=replicates, length=length, seed=seed, **running)
-    print(f"{result}\nReport: {result.save_report(out, overwrite)}")
+    deliver(result, out, overwrite)
     if result.summary["failed"].any():
         raise Exit(terminal.FAILED)
 
@@ -54,10 +54,10 @@ def study(
     """Fit and score every combination that a file lists."""
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}.")
-    check_files(out := out or free_folder(overwrite), ["study.csv", PAGE], overwrite)
+    check_folder(out, ["study.csv", PAGE], overwrite)
     gp.enable_compilation_cache()
     with terminal.working_on("study"):
         result = gp.run_study(file, cache=cache, workers=workers, cluster=cluster)
-    print(f"{result}\nReport: {result.save_report(out, overwrite)}")
+    deliver(result, out, overwrite)
     if len(result.failures):
         raise Exit(terminal.FAILED)

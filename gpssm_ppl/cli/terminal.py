@@ -1,6 +1,7 @@
 """What the command line says while it works: progress, warnings and errors, all on stderr."""
 
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from typer import Exit
 
 from gpssm_ppl.numerics.progress import listening
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 LOG_SECONDS = 30  # between a label's lines, where there is no terminal to redraw
 FLAGS = (
     "outputs|inputs|time|group|missing|date_format|decimal|step|fill_inputs|separator|header|"
@@ -65,6 +66,24 @@ def speaking_plainly(command: Callable[..., None]) -> Callable[..., None]:
                 raise Exit(INTERRUPTED) from None
 
     return wrapped
+
+
+@contextmanager
+def ending_tidily() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that workers stop and finished work is reported."""
+    received = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if received:
+            sys.exit(TERMINATED)
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """Writing files whole or not at all, and never over another by accident."""
 
 import os
+import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +13,8 @@ import pandas as pd
 
 FilePath = str | os.PathLike[str]
 FORMULA_STARTS = ("=", "+", "-", "@")
+# Its input ends when the process that started it does, however that comes about.
+JANITOR = "import sys; sys.stdin.read(); import shutil; shutil.rmtree(sys.argv[1], True)"
 
 
 def check_writable(path: FilePath, overwrite: bool = False) -> Path:
@@ -31,19 +36,30 @@ def check_writable(path: FilePath, overwrite: bool = False) -> Path:
 
 
 @contextmanager
+def partial_folder(parent: Path) -> Iterator[Path]:
+    """Yield an empty folder in `parent` that goes afterwards, even if this process is killed."""
+    folder = parent / f".partial-{uuid4().hex}"
+    command = [sys.executable, "-I", "-S", "-c", JANITOR, str(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as janitor:
+        try:
+            folder.mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            janitor.kill()
+
+
+@contextmanager
 def atomic_path(path: FilePath, overwrite: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write, which becomes `path` only if the block succeeds."""
     target = check_writable(path, overwrite)
-    temporary = target.with_name(f".partial-{uuid4().hex}{target.suffix}")
-    try:
-        yield temporary
+    with partial_folder(target.parent) as folder:
+        yield (temporary := folder / f"new{target.suffix}")
         # The file may have appeared while the block ran.
         check_writable(path, overwrite)
         if target.exists():
             temporary.chmod(target.stat().st_mode)
         temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_table(frame: pd.DataFrame, path: FilePath, overwrite: bool = False) -> None:

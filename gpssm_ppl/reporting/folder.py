@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from gpssm_ppl.data.files import FilePath, check_writable
+from gpssm_ppl.data.files import FilePath, check_writable, partial_folder
 
 PAGE = "report.html"
 TABLES = {
@@ -53,12 +52,12 @@ def staged(folder: FilePath, files: list[str], overwrite: bool) -> Iterator[Path
     """Yield an empty folder whose contents replace `files` in `folder` if the block succeeds."""
     target = check_files(folder, files, overwrite)[0].parent
     nearest = next(path for path in (target, *target.parents) if path.exists())
-    with TemporaryDirectory(prefix=".partial-", dir=nearest) as temporary:
-        yield Path(temporary)
+    with partial_folder(nearest) as temporary:
+        yield temporary
         paths = check_files(folder, files, overwrite)  # files may have appeared since
         target.mkdir(parents=True, exist_ok=True)
         for path in paths:
-            if (written := Path(temporary, path.name)).exists():
+            if (written := temporary / path.name).exists():
                 written.replace(path)
             else:
                 path.unlink(missing_ok=True)  # an earlier report's, which would pass for this one's
