@@ -11,6 +11,7 @@ from numpyro.infer import SVI, Trace_ELBO
 
 import gpssm_ppl as gp
 from gpssm_ppl.numerics.expectations import Regression, psi_statistics
+from gpssm_ppl.numerics.linalg import invert
 from gpssm_ppl.numerics.runtime import compiled, in_float64
 from gpssm_ppl.numerics.sparse_gp import SparseGP
 from studies.speed.clock import timed, warm_seconds
@@ -28,8 +29,9 @@ def direct_psi(part: SparseGP, data: Regression) -> tuple[Array, Array]:
         cov, cross, width = jnp.pad(cov, (0, certain)), jnp.pad(cross, (0, certain)), scale**2
 
         def overlap(gaps: Array, width: Array) -> tuple[Array, Array]:
-            pulls = gaps @ jnp.linalg.inv(jnp.diag(width) + cov)
-            height = jnp.linalg.det(jnp.eye(len(mean)) + cov / width) ** -0.5
+            # Unrolled: LAPACK on a stack of tiny matrices is slower, and can deadlock.
+            precision, log_det = invert(jnp.diag(width) + cov)
+            pulls, height = gaps @ precision, jnp.exp((jnp.log(width).sum() - log_det) / 2)
             return height * jnp.exp(-(pulls * gaps).sum(-1) / 2), pulls
 
         single, pulls = overlap(z - mean, width)
