@@ -29,7 +29,7 @@ def direct_psi(part: SparseGP, data: Regression) -> tuple[Array, Array]:
         cov, cross, width = jnp.pad(cov, (0, certain)), jnp.pad(cross, (0, certain)), scale**2
 
         def overlap(gaps: Array, width: Array) -> tuple[Array, Array]:
-            # Unrolled: LAPACK on a stack of tiny matrices is slower, and can deadlock.
+            # Unrolled: LAPACK on a stack of tiny matrices is no faster, and can deadlock.
             precision, log_det = invert(jnp.diag(width) + cov)
             pulls, height = gaps @ precision, jnp.exp((jnp.log(width).sum() - log_det) / 2)
             return height * jnp.exp(-(pulls * gaps).sum(-1) / 2), pulls
