@@ -25,6 +25,7 @@ _MODULES = {
     "ClosedFormELBO": "fitting.guide",
     "Forecast": "prediction.forecast",
     "CalibrationWarning": "prediction.recalibration",
+    "ExtrapolationWarning": "prediction.extrapolation",
     "bind": "fitting.bind",
     "fit": "fitting.run",
     "Fit": "fitting.result",

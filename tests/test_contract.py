@@ -30,10 +30,10 @@ every_case = pytest.mark.parametrize(("backend", "emission"), CASES)
 
 @cache
 def fitted(backend, emission):
-    """With the linear emission, backends that can also take a Matérn kernel and a mean function."""
+    """With the linear emission come a Matérn kernel and a mean function."""
     if emission == "identity":
         return plain_fit(backend)
-    general = emission == "linear" and not BACKENDS[backend].closed_form
+    general = emission == "linear"
     return short_fit(*problem(emission, settings=NO_CLOSED_FORM if general else None), backend)
 
 
@@ -80,11 +80,7 @@ def test_forecasts(backend, emission):
         np.testing.assert_allclose(forecast.samples.std(0), forecast.sd, rtol=0.2)
     assert (abs(moments.mean - sampled.mean) < 0.3 * sampled.sd).all()
     np.testing.assert_allclose(moments.sd, sampled.sd, rtol=0.25)
-    if callable(fit.model.mean):
-        with pytest.raises(ValueError, match="closed-form"):
-            forecast_of(fit, method="bound")
-    else:
-        assert (forecast_of(fit, method="bound").sd[0] <= moments.sd[0] * (1 + 1e-9)).all()
+    assert (forecast_of(fit, method="bound").sd[0] <= moments.sd[0] * (1 + 1e-9)).all()
 
 
 @every_case
@@ -126,14 +122,6 @@ def test_a_fit_that_stops_early_says_so(backend):
     assert not fit.converged
     assert "NOT converged" in repr(fit)
     assert fit.to_arviz()["posterior"].attrs["converged"] == 0
-
-
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if BACKENDS[name].closed_form])
-@pytest.mark.parametrize("setting", NO_CLOSED_FORM)
-def test_closed_form_backends_name_those_that_take_what_they_refuse(backend, setting):
-    model = gp.GPSSM(**{setting: NO_CLOSED_FORM[setting]})
-    with pytest.raises(ValueError, match=f"{backend} backend needs .* frigola, pgas and nuts"):
-        gp.fit(model, problem()[1], backend)
 
 
 def test_pgas_agrees_with_long_runs_of_nuts():

@@ -2,20 +2,21 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain
-from threading import Event, Lock
+from threading import Event
 from typing import Any
+
+import numpy as np
 
 from gpssm_ppl.calibration.comparison import INTERRUPTED, OK, Comparison, Outcome
 from gpssm_ppl.calibration.holdout import Holdout, plan_holdout
 from gpssm_ppl.calibration.methods import (
     BASELINES,
     BUILT_IN,
-    DEFAULT_BACKENDS,
+    DEFAULT_ROWS,
     Backends,
     Method,
     labelled_methods,
@@ -24,20 +25,24 @@ from gpssm_ppl.calibration.scores import score_forecasts
 from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.data.simulation import Simulation
-from gpssm_ppl.fitting.bind import bind
+from gpssm_ppl.fitting.bind import as_model, bind
+from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.fitting.run import check_fit, fit
+from gpssm_ppl.fitting.update import resumed
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.support import check_support
 from gpssm_ppl.numerics.progress import listening, report
+from gpssm_ppl.numerics.runtime import NUMPYRO_LOCK
+from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.forecaster import METHODS
+from gpssm_ppl.starts.signals import with_likelihood
 
 Records = Data | Simulation | Sequence[Simulation]
 Progress = Callable[[str, str], None]
 
 # Baselines need no binding, so they fill the wait for it. Then the slowest go first.
-ORDER = (*BASELINES, "nuts", "pgas", "frigola", "gpil", "variational")
+ORDER = (*BASELINES, "nuts", "pgas", "frigola", "marginal", "gpil", "variational")
 START = "start"  # the label under which `bind` reports progress
-# NumPyro keeps one stack of handlers for all threads, so backends that trace the model take turns.
-_TRACING = Lock()
 
 
 def compare(
@@ -51,6 +56,7 @@ def compare(
     baselines: bool = True,
     stride: int | None = None,
     continues: bool = True,
+    update_every: int | None = None,
     draws: int = 1000,
     threads: int = 2,
     progress: Progress | None = None,
@@ -62,25 +68,28 @@ def compare(
     Args:
         train, test: A Series, a Simulation (whose truth is then used), or a list of either.
         backends: Names, or {label: (name, options)}, where the option "method" picks the way to
-            forecast. By default those of variational, frigola, gpil and pgas that take the model.
+            forecast. Each runs from the lead start unless its option "starts" says otherwise. The
+            name "pooled" is the default fit. By default that, and every backend but nuts.
         horizon: Steps in each forecast, or the length of the test data if that is less.
         baselines: Whether to add constant, linear and gp-narx.
         stride: Rows between origins. By default every origin, or a sample fair to all seasons.
         continues: Whether each test sequence follows its training sequence. If not, its first few
             rows only serve to find the state.
+        update_every: Each method learns from the test data after every so many rows, by `update`.
         draws: Draws in each forecast.
         threads: How many methods run at once. The scores do not depend on it.
         progress: Called with a method's label and a message, from that method's thread.
     """
     methods, holdout = check_comparison(
-        model, train, test, backends, horizon, seed, baselines, stride, continues
+        model, train, test, backends, horizon, seed, baselines, stride, continues, update_every
     )
-    sequences, truth = sequences_and_truth(train)
+    model, (sequences, truth) = as_model(model), sequences_and_truth(train)
     if type(threads) is not int or threads < 1:
         raise ValueError(f"threads must be a whole number from 1 up, got {threads!r}.")
     draws = check_count("draws", draws, minimum=2)
-    outcomes = _Contest(model, sequences, holdout, seed, draws, progress).run(methods, threads)
-    comparison = Comparison(model, outcomes, holdout, truth, seed)
+    contest = _Contest(model, sequences, holdout, update_every, seed, draws, progress)
+    outcomes = contest.run(methods, threads)
+    comparison = Comparison(model, outcomes, holdout, truth, seed, update_every)
     for label, status in comparison.failures.items():
         warnings.warn(f"{label} has no scores ({status}).", RuntimeWarning, stacklevel=2)
     return comparison
@@ -96,17 +105,23 @@ def check_comparison(
     baselines: bool,
     stride: int | None,
     continues: bool,
+    update_every: int | None = None,
 ) -> tuple[dict[str, Method], Holdout]:
     """Raise at once whatever `compare` would refuse. Return what it would run, and on what."""
-    if not isinstance(model, GPSSM):
+    if not callable(model):
         raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    if update_every is not None and (type(update_every) is not int or update_every < 1):
+        raise ValueError(f"update_every must be a whole number from 1 up, got {update_every!r}.")
+    if update_every and not continues:
+        raise ValueError("update_every needs test data that continue the training data.")
     sequences = sequences_and_truth(train)[0]
-    methods = labelled_methods(DEFAULT_BACKENDS if backends is None else backends, baselines)
+    methods = labelled_methods(DEFAULT_ROWS if backends is None else backends, baselines)
     for method in methods.values():
         check_method(model, sequences, method, seed)
-    return methods, plan_holdout(
-        sequences, sequences_and_truth(test)[0], horizon, stride, continues
-    )
+    holdout = plan_holdout(sequences, sequences_and_truth(test)[0], horizon, stride, continues)
+    settled = with_likelihood(as_model(model), sequences).prepare(sequences[0][:1])[0]
+    check_support(settled, [stretch.data for stretch in holdout.stretches])
+    return methods, holdout
 
 
 def sequences_and_truth(records: Any) -> tuple[list[Series], list[Simulation] | None]:
@@ -130,6 +145,7 @@ class _Contest:
     model: GPSSM
     train: list[Series]
     holdout: Holdout
+    update_every: int | None
     seed: int
     draws: int
     progress: Progress | None
@@ -144,7 +160,7 @@ class _Contest:
         try:
             needed = any(method.backend not in BASELINES for method in methods.values())
             bound = pool.submit(
-                self._bind if needed and not self.model.binding else lambda: self.model
+                self._bind if needed and not self.model.binding else lambda: (self.model, 0.0)
             )
             for label in sorted(methods, key=turn):
                 jobs[label] = pool.submit(self._attempt, label, methods[label], bound)
@@ -170,34 +186,54 @@ class _Contest:
 
         return listening(listener)
 
-    def _bind(self) -> GPSSM:
+    def _bind(self) -> tuple[GPSSM, float]:
+        began = time.perf_counter()
         with self._listening(START):
             report("choosing a start")
             model = bind(self.model, self.train)
             report(OK)
-        return model
+        return model, time.perf_counter() - began
 
-    def _attempt(self, label: str, method: Method, bound: Future[GPSSM]) -> Outcome:
+    def _attempt(self, label: str, method: Method, bound: Future[tuple[GPSSM, float]]) -> Outcome:
         name, fitted = method.backend, None
         with self._listening(label):
             try:
-                model = self.model if name in BASELINES else bound.result()
-                with _TRACING if name == "nuts" or name not in BUILT_IN else nullcontext():
+                model, start_seconds = (self.model, 0.0) if name in BASELINES else bound.result()
+                with NUMPYRO_LOCK if name not in BUILT_IN else nullcontext():
                     report("fitting")
                     fitted = fit(model, self.train, name, seed=self.seed, **method.options)
-                began, horizon = time.perf_counter(), self.holdout.horizon
-                settings: Any = {"method": method.forecast, "draws": self.draws, "seed": self.seed}
-                forecasts = chain.from_iterable(
-                    fitted.rolling_forecasts(data, origins.tolist(), horizon, **settings)
-                    for data, origins in self.holdout.stretches
+                began = time.perf_counter()
+                scores = score_forecasts(self._forecasts(fitted, method), self.holdout)
+                outcome = Outcome(
+                    method, OK, fitted, scores, time.perf_counter() - began, start_seconds
                 )
-                scores = score_forecasts(forecasts, self.holdout)
-                outcome = Outcome(method, OK, fitted, scores, time.perf_counter() - began)
             except Exception as error:
                 cause = " ".join(f"{type(error).__name__}: {error}".split())
                 outcome = Outcome(method, f"failed: {cause}", fitted, error=error)
             report(outcome.status)
         return outcome
+
+    def _forecasts(self, fitted: Fit, method: Method) -> Iterator[Forecast]:
+        """Each comes from the latest fit whose data end before its origin."""
+        settings: Any = {"method": method.forecast, "draws": self.draws, "seed": self.seed}
+        fits, every = [fitted], self.update_every
+        for place, (data, origins) in enumerate(self.holdout.stretches):
+            ages = (origins - len(self.train[place])) // every if every else 0 * origins
+            for age in np.unique(ages):
+                while len(fits) <= age:
+                    report(f"update {len(fits)}")
+                    fits.append(self._updated(fits[-1], len(fits)))
+                chosen = origins[ages == age].tolist()
+                yield from fits[age].rolling_forecasts(
+                    data, chosen, self.holdout.horizon, **settings
+                )
+
+    def _updated(self, fitted: Fit, age: int) -> Fit:
+        rows = age * (self.update_every or 0)
+        pairs = zip(self.train, self.holdout.stretches, strict=True)
+        sequences = [data[: len(train) + rows] for train, (data, _) in pairs]
+        with NUMPYRO_LOCK if fitted.backend not in BUILT_IN else nullcontext():
+            return resumed(fitted, sequences, self.seed)
 
 
 def _finished(job: Future | None) -> bool:

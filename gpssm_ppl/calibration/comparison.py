@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 OK, INTERRUPTED = "ok", "interrupted"
 SCORES = ("rmse", "nll", "crps", "coverage_90", "coverage_90_recalibrated", "width_90")
-MEANS = (*SCORES, "width_90_recalibrated", "joint_nll")
+MEANS = (*SCORES, "width_90_recalibrated", "crps_recalibrated", "joint_nll")
 FORMATS = {
     "rmse": "{:#.3g}",
     "nll": "{:.2f}",
@@ -44,6 +44,7 @@ class Outcome:
     fit: Fit | None = None
     scores: Scores | None = None
     forecast_seconds: float = np.nan
+    start_seconds: float = 0.0  # of the `bind` that all backends share
     error: Exception | None = None
 
 
@@ -56,6 +57,7 @@ class Comparison:
     holdout: Holdout
     truth: list[Simulation] | None
     seed: int
+    update_every: int | None = None
 
     @property
     def fits(self) -> dict[str, Fit]:
@@ -90,7 +92,8 @@ class Comparison:
         for label, outcome in self.outcomes.items():
             rows[label] = row = {
                 "stacking_weight": weights.get(label, np.nan),
-                "seconds": outcome.fit.seconds if outcome.fit else np.nan,
+                "seconds": outcome.fit.seconds + outcome.start_seconds if outcome.fit else np.nan,
+                "start_seconds": outcome.start_seconds,
                 "forecast_seconds": outcome.forecast_seconds,
                 "converged": bool(outcome.fit and outcome.fit.converged),
                 "status": outcome.status,
@@ -99,7 +102,14 @@ class Comparison:
                 whole_paths = pd.DataFrame(outcome.scores.joint_nll).ffill(axis=1).to_numpy()[:, -1]
                 row |= summarise(outcome.scores.pointwise(), overlap)
                 row["joint_nll"], row["joint_nll_se"], _ = mean_score(whole_paths, overlap)
-        others = ["stacking_weight", "seconds", "forecast_seconds", "converged", "status"]
+        others = [
+            "stacking_weight",
+            "seconds",
+            "start_seconds",
+            "forecast_seconds",
+            "converged",
+            "status",
+        ]
         columns = [*MEANS, *others, *(f"{name}_se" for name in MEANS)]
         return pd.DataFrame(rows.values(), pd.Index(rows, name="name"), columns)
 
@@ -178,9 +188,10 @@ class Comparison:
     @property
     def caption(self) -> str:
         count, steps = len(self.holdout.outcomes), self.holdout.horizon
+        updates = f", learning after every {self.update_every} rows" * bool(self.update_every)
         return (
             f"{count} forecast{'s' * (count > 1)} of {steps} step{'s' * (steps > 1)}, "
-            "scored in the data's units"
+            f"scored in the data's units{updates}"
         )
 
     def brief(self) -> pd.DataFrame:

@@ -48,6 +48,7 @@ class Holdout:
         return max(
             int((np.searchsorted(origins, origins + reach) - np.arange(len(origins))).max())
             for _, origins in self.stretches
+            if len(origins)
         )
 
 
@@ -65,7 +66,7 @@ def plan_holdout(
     horizon = min(horizon, max(len(data) - first for data, first in spans))
     rows = [np.arange(first, max(first, len(data) - horizon) + 1) for data, first in spans]
     rows = [r[::stride] for r in rows] if stride else _thinned(rows, max(ORIGINS, STEPS // horizon))
-    stretches = [Stretch(data, r) for (data, _), r in zip(spans, rows, strict=True) if len(r)]
+    stretches = [Stretch(data, r) for (data, _), r in zip(spans, rows, strict=True)]
     count = sum(len(stretch.origins) for stretch in stretches)
     values = count * horizon * len(train[0].output_names)
     check_memory(f"Scoring {count:,} forecasts of {horizon:,} steps", 200 * values)

@@ -7,10 +7,8 @@ the same outputs, and only the noise-free outputs g(x) and the observation noise
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 import pandas as pd
-from jax import Array
 from scipy.stats import norm
 
 from gpssm_ppl.calibration.methods import BASELINES
@@ -18,8 +16,7 @@ from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.models.batch import lagged
-from gpssm_ppl.models.state_space import Conditional
-from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.prediction.outputs import output_draws
 
 NOISES = ("process_noise", "observation_noise")
 SCORES = ("rmse", "nll", "coverage_90", "width_90", "estimate", "truth")
@@ -41,6 +38,8 @@ def calibration_levels(fit: Fit, truth: Simulation | Sequence[Simulation]) -> pd
         raise ValueError("truth is not the simulation of the training data. Slice it as they were.")
     system, states = runs[0].system, np.concatenate([run.states for run in runs])
     outputs = np.concatenate([run.system.observe(run.states) for run in runs])
+    if _link(fit.model.likelihood) != _link(system.likelihood):
+        return _table({}, SCORES)
     pinned = _reads(fit, states, outputs)
     true = {
         "states": states,
@@ -54,6 +53,8 @@ def calibration_levels(fit: Fit, truth: Simulation | Sequence[Simulation]) -> pd
         true["transition"] = system.transition(x, u[:, : len(fit.data[0].input_names)])
     rows = {}
     for level, draws in _beliefs(fit, points).items():
+        if level == "observation_noise" and fit.model.likelihood != system.likelihood:
+            continue
         rows[level] = _scores(draws, true[level])
         if level in NOISES:
             rows[level] |= {"estimate": _rms(np.median(draws, 0)), "truth": _rms(true[level])}
@@ -73,6 +74,8 @@ def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
         raise ValueError(f"The baseline {reference.backend!r} cannot be the reference.")
     if not _same_data(fit.data, reference.data):
         raise ValueError("The fit and the reference were trained on different data.")
+    if fit.model.likelihood != reference.model.likelihood:
+        raise ValueError("The fit and the reference have different likelihoods.")
     states, readout = reference.states().mean(0), _known_readout(reference)
     pinned = readout is not None and _reads(fit, states, states @ readout[0].T + readout[1])
     points = _visited(reference, states) if pinned else None
@@ -87,6 +90,13 @@ def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
     return _table(rows, ("shift", "sd_ratio"))
 
 
+def _link(likelihood: object) -> str:
+    """What a signal stands for. Signals can be compared only where that is the same."""
+    if callable(likelihood):
+        return "the user's own"
+    return "output" if likelihood in ("gaussian", "student_t") else "logarithm"
+
+
 def _same_data(trained: Sequence[Series], given: Sequence[Series]) -> bool:
     """Values may have been hidden from the fit."""
     return [s.y.shape for s in trained] == [s.y.shape for s in given] and all(
@@ -98,7 +108,7 @@ def _same_data(trained: Sequence[Series], given: Sequence[Series]) -> bool:
 def _known_readout(fit: Fit) -> tuple[np.ndarray, np.ndarray] | None:
     """C and d of an emission that is not learned and that determines every state."""
     model, outputs = fit.model, len(fit.data[0].output_names)
-    if fit.backend in BASELINES:
+    if fit.backend in BASELINES or model.feedthrough or model.sequence_offsets:
         return None
     if model.emission == "identity":
         return (np.eye(outputs), np.zeros(outputs)) if outputs == model.state_dim else None
@@ -131,32 +141,13 @@ def _beliefs(fit: Fit, points: tuple[np.ndarray, np.ndarray] | None) -> dict[str
     """Draws at each level that is identified. `points` is None unless the states are pinned."""
     if fit.backend in WITHOUT_STATES:
         return {}
-    noises = {name: np.concatenate(fit.posterior.sites[name]) for name in NOISES}
+    sites = fit.posterior.sites
+    noises = {name: np.concatenate(sites[name]) for name in NOISES if name in sites}
     if points is None:
-        return {"noise_free_outputs": noise_free_outputs(fit), NOISES[1]: noises[NOISES[1]]}
+        signals = output_draws(fit.posterior, fit.data)[1].signal
+        noises.pop("process_noise")
+        return {"noise_free_outputs": signals} | noises
     return {"states": fit.states(), "transition": fit.transition(*points), **noises}
-
-
-@jax.jit
-def _emit(emissions: Conditional, owners: Array, paths: Array) -> tuple[Array, Array]:
-    def one(row: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jax.tree.map(lambda leaf: leaf[row[0]], emissions).predict(row[1])
-
-    return jax.lax.map(one, (owners, paths))
-
-
-@in_float64
-def noise_free_outputs(fit: Fit) -> np.ndarray:
-    """(draw, time, output) draws of g(x) at the training states.
-
-    Each path goes through its own draw of g: a sampler moves the two together.
-    """
-    scaling, rng = fit.model.binding.scaling, np.random.default_rng(0)
-    paths = scaling.x.standardise(fit.states())
-    emissions = fit.posterior.systems(len(paths), rng).emission
-    owners = np.arange(len(paths)) % len(emissions.matrix)
-    mean, variance = jax.device_get(_emit(emissions, owners, paths))
-    return scaling.y.restore(mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
 
 
 def _scores(draws: np.ndarray, truth: np.ndarray) -> dict[str, float]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 DEFAULT_BACKENDS = ("marginal", "variational", "frigola", "gpil", "pgas")
 BASELINES = ("constant", "linear", "gp-narx")
 BUILT_IN = (*DEFAULT_BACKENDS, "nuts", *BASELINES)
+POOLED = "pooled"  # the default fit: the first backend, from every start
+DEFAULT_ROWS = (POOLED, *DEFAULT_BACKENDS)
 REFERENCE = "pgas"
 
 Backends = str | Iterable[str] | Mapping[str, str | tuple[str, Mapping[str, Any]]]
@@ -44,6 +46,10 @@ def _method(label: object, entry: object) -> Method:
         raise ValueError(f"A backend's label must be some text, not {label!r}.")
     match (entry, {}) if isinstance(entry, str) else entry:
         case (str() as name, Mapping() as options):
-            rest = dict(options)
+            # Other rows run from the lead start alone, so that they differ only in their method.
+            rest = ({} if name in BASELINES else {"starts": None if name == POOLED else 1}) | dict(
+                options
+            )
+            name = DEFAULT_BACKENDS[0] if name == POOLED else name
             return Method(name, rest, rest.pop("method", "sample"))
     raise ValueError(f"backends[{label!r}] must be a name or (name, options), not {entry!r}.")

@@ -3,7 +3,10 @@
 Draw θ from the prior, data from θ, and L draws from a backend's posterior. If that posterior is
 exact, θ is exchangeable with the draws, and its rank among them is uniform on 0, …, L. This holds
 only if the model that is fitted is the model that was drawn from, so its constants (scaling,
-inducing inputs, the mean's matrix) are settled before any data exist.
+inducing inputs, the centre of the linear mean's prior) are settled before any data exist.
+
+Draws of the prior itself would pass for any function of θ alone. So log p(y | x, θ) is ranked too,
+which only draws that have seen the data can match (Modrák et al. 2025).
 """
 
 import warnings
@@ -23,16 +26,17 @@ from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.fitting.run import ConvergenceWarning, fit
-from gpssm_ppl.fitting.summaries import DIMS, labels
+from gpssm_ppl.fitting.summaries import labels, scalars
 from gpssm_ppl.inference.posterior import SYSTEMS, Posterior
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.prediction.outputs import output_draws
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SITES = ("process_noise", "observation_noise", "lengthscale", "signal_sd")
+SHIFTS = ("feedthrough", "offset_spread")
 POINTS = (-1.0, 0.0, 1.0)  # f is ranked where every standardised state has one of these values
 
 
@@ -105,7 +109,7 @@ class SBC:
         return "\n".join(["Simulation-based calibration", self.summary.to_string(), *lines])
 
 
-def blank_series(model: GPSSM, length: int, rng: np.random.Generator) -> Series:
+def _blank_series(model: GPSSM, length: int, rng: np.random.Generator) -> Series:
     """White noise in the model's units: its inputs are kept, and its outputs only give a shape."""
     y, u, _ = (
         units.restore(rng.standard_normal((length, len(units.scale))))
@@ -123,7 +127,7 @@ def _prior_draw(model: GPSSM, batch: Batch, key: Array) -> dict[str, Array]:
 @in_float64
 def draw_truth(model: GPSSM, length: int, rng: np.random.Generator) -> Fit:
     """One draw from the prior, as a fit that holds its data and only the true values."""
-    blank = blank_series(model, length, rng)
+    blank = _blank_series(model, length, rng)
     key = jax.random.key(rng.integers(2**63))
     sites = jax.device_get(_prior_draw(model, model.prepare(blank)[1], key))
     posterior = Posterior.from_samples(model, {name: a[None] for name, a in sites.items()})
@@ -136,12 +140,12 @@ def _quantities(fitted: Fit, seed: int, draws: int) -> dict[str, np.ndarray]:
     Draws of f include its residual of variance B. The truth goes through here too, so its f does.
     """
     model, names, found = fitted.model, labels(fitted.posterior, fitted.data), {}
-    for site in SITES:
-        if not isinstance(model.priors.get(site), np.ndarray):
-            values = np.concatenate(fitted.posterior.sites[site])
-            for place in np.ndindex(values.shape[1:]):
-                where = ",".join(names[dim][i] for dim, i in zip(DIMS[site], place, strict=True))
-                found[f"{site}[{where}]"] = values[:, *place]
+    for name, site in model.sites().items():
+        # The linear mean shows in f, and a learned readout is known only up to the states' signs.
+        if site.is_free and (site.role not in ("linear mean", "readout") or name in SHIFTS):
+            found |= scalars(name, site.dims, fitted.posterior.sites[name], names)
+    densities = output_draws(fitted.posterior, fitted.data)[1].log_likelihood
+    found["log_likelihood"] = densities.sum((1, 2))
     scaling, states = model.binding.scaling, fitted.states()
     points = scaling.x.restore(np.array(POINTS)[:, None])
     count = -(-draws // SYSTEMS) * SYSTEMS  # whole blocks are spread evenly over the chains

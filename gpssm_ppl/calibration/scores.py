@@ -10,7 +10,7 @@ import scoringrules
 from gpssm_ppl.calibration.holdout import Holdout
 from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.prediction.forecast import Forecast
-from gpssm_ppl.prediction.recalibration import spread_factors
+from gpssm_ppl.prediction.recalibration import error_sizes, stretch_at
 
 KEPT_DRAWS = 250  # of each one-step forecast, for ArviZ
 ALL = slice(None)
@@ -33,26 +33,24 @@ class Scores:
     nll: np.ndarray
     crps: np.ndarray
     pit: np.ndarray
+    covered: np.ndarray  # 1 where the outcome fell in the 90% interval, and 0 where it did not
     stretch: np.ndarray  # the factor by which recalibration widens the forecast
+    covered_recalibrated: np.ndarray
+    width_recalibrated: np.ndarray
+    crps_recalibrated: np.ndarray
     joint_nll: np.ndarray  # (origin, step): of the whole path up to that step, per value
     first_step_draws: np.ndarray  # (origin, draw, output)
 
-    def covered(self, stretch: Any = 1.0) -> np.ndarray:
-        """1 where the outcome fell in the 90% interval, and 0 where it did not."""
-        shrunk = self.mean + (self.y - self.mean) / stretch
-        inside = (self.lower_90 <= shrunk) & (shrunk <= self.upper_90)
-        return np.where(np.isnan(self.y), np.nan, inside)
-
     def pointwise(self) -> dict[str, np.ndarray]:
-        width = np.where(np.isnan(self.y), np.nan, self.upper_90 - self.lower_90)
         return {
             "rmse": (self.y - self.mean) ** 2,
             "nll": self.nll,
             "crps": self.crps,
-            "coverage_90": self.covered(),
-            "coverage_90_recalibrated": self.covered(self.stretch),
-            "width_90": width,
-            "width_90_recalibrated": width * self.stretch,
+            "coverage_90": self.covered,
+            "coverage_90_recalibrated": self.covered_recalibrated,
+            "width_90": np.where(np.isnan(self.y), np.nan, self.upper_90 - self.lower_90),
+            "width_90_recalibrated": self.width_recalibrated,
+            "crps_recalibrated": self.crps_recalibrated,
         }
 
 
@@ -68,37 +66,59 @@ def summarise(
 
 
 def score_forecasts(forecasts: Iterable[Forecast], holdout: Holdout) -> Scores:
-    """Score one forecast for each origin of `holdout`, holding only one at a time."""
-    y, kept, draws = holdout.outcomes, {}, []  # type: ignore[var-annotated]
-    for origin, (forecast, outcome) in enumerate(zip(forecasts, y, strict=True)):
-        for name, values in _score(forecast, outcome[: len(forecast.index)]).items():
-            if name not in kept:
-                kept[name] = np.full(y.shape[: values.ndim + 1], np.nan)
-            kept[name][origin, : len(values)] = values
-        draws.append(forecast.samples[:KEPT_DRAWS, 0].copy())
-    ends = np.cumsum([len(stretch.origins) for stretch in holdout.stretches])
-    errors = np.split((y - kept["mean"]) / kept["sd"], ends[:-1])
-    stretch = [
-        spread_factors(z, origins, origins)
-        for z, (_, origins) in zip(errors, holdout.stretches, strict=True)
-    ]
-    return Scores(y, stretch=np.concatenate(stretch), first_step_draws=np.array(draws), **kept)
+    """Score one forecast for each origin of `holdout`, holding only one at a time.
+
+    Each is also recalibrated as `recalibrate="auto"` would, by its own sequence's earlier errors.
+    """
+    y, forecasts, draws = holdout.outcomes, iter(forecasts), []
+    kept: dict[str, np.ndarray] = {}
+    for _, origins in holdout.stretches:
+        sizes = np.full((len(origins), *y.shape[1:]), np.nan)
+        for place, (origin, forecast) in enumerate(zip(origins, forecasts, strict=False)):
+            steps = len(forecast.index)
+            outcome, stretch = y[len(draws), :steps], stretch_at(sizes, origins, origin, False)
+            sizes[place, :steps] = error_sizes(forecast.samples, outcome, forecast.is_discrete)
+            mended = forecast if stretch is None else forecast.stretched(stretch[:steps])
+            for name, values in _score(forecast, mended, outcome).items():
+                if name not in kept:
+                    kept[name] = np.full(y.shape[: values.ndim + 1], np.nan)
+                kept[name][len(draws), :steps] = values
+            draws.append(forecast.samples[:KEPT_DRAWS, 0].copy())
+    return Scores(y, first_step_draws=np.array(draws), **kept)
 
 
-def _score(forecast: Forecast, y: np.ndarray) -> dict[str, np.ndarray]:
+def _score(forecast: Forecast, mended: Forecast, y: np.ndarray) -> dict[str, np.ndarray]:
     nll, seen = -forecast.log_density(y), ~np.isnan(y)
     if not np.isfinite(nll[seen]).all():
         raise FloatingPointError("A forecast has no finite density at its outcome.")
     count = np.cumsum(seen.sum(1))
     joint = np.nan if forecast.joint_log_density is None else forecast.joint_log_density
+    raw = _interval_scores(forecast, y)
+    after = raw if mended is forecast else _interval_scores(mended, y)
     scores = {
         "mean": forecast.mean,
         "sd": forecast.sd,
         "nll": nll,
-        "crps": scoringrules.crps_ensemble(y, forecast.samples, 0, estimator="qd"),
         "pit": forecast.pit(y),
         "joint_nll": -joint / np.where(count, count, np.nan),
+        "stretch": np.ones_like(y) if mended.stretch is None else mended.stretch,
     }
+    scores |= {name: raw[name] for name in ("crps", "covered")}
+    scores |= {f"{name}_recalibrated": values for name, values in after.items()}
     for level in (50, 90):
         scores[f"lower_{level}"], scores[f"upper_{level}"] = forecast.interval(level / 100)
     return scores
+
+
+def _interval_scores(forecast: Forecast, y: np.ndarray) -> dict[str, np.ndarray]:
+    lower, upper = forecast.interval(0.9)
+    # The ends of a count's interval hold more than their share, so its PIT says if it is inside.
+    inside = (
+        abs(forecast.pit(y) - 0.5) < 0.45 if forecast.is_discrete else (lower <= y) & (y <= upper)
+    )
+    scores = {
+        "crps": scoringrules.crps_ensemble(y, forecast.samples, 0, estimator="qd"),
+        "covered": inside,
+        "width": upper - lower,
+    }
+    return {name: np.where(np.isnan(y), np.nan, values) for name, values in scores.items()}

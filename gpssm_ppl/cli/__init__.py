@@ -19,6 +19,7 @@ app = Typer(
 for command in (
     commands.compare,
     commands.fit,
+    commands.update,
     commands.forecast,
     commands.simulate,
     commands.backends,

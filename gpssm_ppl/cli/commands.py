@@ -6,9 +6,23 @@ from typing import Annotated
 from typer import Argument, Exit
 
 import gpssm_ppl as gp
-from gpssm_ppl.calibration.methods import BASELINES, DEFAULT_BACKENDS, labelled_methods
+from gpssm_ppl.calibration.methods import (
+    BASELINES,
+    DEFAULT_BACKENDS,
+    DEFAULT_ROWS,
+    labelled_methods,
+)
 from gpssm_ppl.cli import flags, sources, terminal
-from gpssm_ppl.cli.flags import ModelFlags, Options, Overwrite, ReaderFlags, Seed, Settings, flag
+from gpssm_ppl.cli.flags import (
+    ModelFlags,
+    Options,
+    Overwrite,
+    ReaderFlags,
+    Seed,
+    Settings,
+    Starts,
+    flag,
+)
 from gpssm_ppl.cli.reports import Folder, check_folder, deliver
 from gpssm_ppl.data.files import check_writable, write_table
 from gpssm_ppl.data.limits import check_count
@@ -16,6 +30,7 @@ from gpssm_ppl.reporting.folder import comparison_files
 
 HORIZON = 30
 Source = Annotated[str, Argument(help="A table of data, or a built-in system such as kink.")]
+FitFile = Annotated[Path, Argument(help="A fit that `fit`, `update` or `compare` saved.")]
 Length = Annotated[int | None, flag("Rows of a built-in system to train on.", "N", min=1)]
 
 
@@ -25,7 +40,7 @@ def compare(
     reader: ReaderFlags,
     out: Folder = None,
     backends: Annotated[
-        list[str] | None, flag(f"By default {','.join(DEFAULT_BACKENDS)}.", "NAMES")
+        list[str] | None, flag(f"By default {','.join(DEFAULT_ROWS)}.", "NAMES")
     ] = None,
     baselines: Annotated[bool, flag(f"Whether to add {', '.join(BASELINES)}.")] = True,
     option: Options = None,
@@ -39,6 +54,10 @@ def compare(
         int | None, flag("Steps ahead. By default 30, or fewer on a short series.", "N", min=1)
     ] = None,
     stride: Annotated[int | None, flag("Rows between forecasts.", "N", min=1)] = None,
+    starts: Starts = None,
+    update_every: Annotated[
+        int | None, flag("Learn from the test data after every so many rows.", "N", min=1)
+    ] = None,
     length: Length = None,
     settings: Settings = None,
     seed: Seed = 0,
@@ -46,7 +65,7 @@ def compare(
 ) -> None:
     """Fit several backends, score their forecasts, and write a report."""
     names, options = flags.backend_names(backends), flags.assignments(option, "--option")
-    labels = labelled_methods(names or DEFAULT_BACKENDS, baselines)
+    labels = labelled_methods(names or DEFAULT_ROWS, baselines)
     if test and train is not None:
         raise ValueError("--test trains on all of the first table, so leave out --train.")
     records = sources.load_source(source, reader, length, settings, seed, parts=2)
@@ -58,12 +77,13 @@ def compare(
     horizon = check_count("horizon", horizon or min(HORIZON, max(1, max(map(len, future)) // 3)))
     check_folder(out, comparison_files(labels), overwrite)
 
-    from gpssm_ppl.calibration.compare import check_comparison, default_backends
+    from gpssm_ppl.calibration.compare import check_comparison
 
     model = model_flags.build(state_dim)
-    names = list(labelled_methods(names or default_backends(model), baselines))
+    names, options = list(labels), options | ({"starts": starts} if starts else {})
     task = past, future, flags.share_options(names, options), horizon, seed
     holding_out = {"baselines": False, "stride": stride, "continues": continues or not test}
+    holding_out["update_every"] = update_every
     check_comparison(model, *task, **holding_out)  # type: ignore[arg-type]
     model = model_flags.settle(model, sequences)
     with terminal.progress_display() as show:
@@ -77,8 +97,9 @@ def fit(
     source: Source,
     model_flags: ModelFlags,
     reader: ReaderFlags,
-    backend: Annotated[str, flag("One that `gpssm backends` lists.", "NAME")],
     out: Annotated[Path, flag("The netCDF file to write.", "FILE")],
+    backend: Annotated[str, flag("One that `gpssm backends` lists.", "NAME")] = DEFAULT_BACKENDS[0],
+    starts: Starts = None,
     option: Options = None,
     length: Length = None,
     settings: Settings = None,
@@ -95,7 +116,7 @@ def fit(
     from gpssm_ppl.fitting.run import check_fit
 
     model = model_flags.build(state_dim)
-    options = flags.share_options([backend], options)[backend][1]
+    options = {"starts": starts} | flags.share_options([backend], options)[backend][1]
     check_fit(model, sequences, backend, seed, options)
     model = model_flags.settle(model, sequences)
     with terminal.working_on(backend):
@@ -104,8 +125,35 @@ def fit(
     print(f"{fitted}\nSaved: {out}")
 
 
+def update(
+    fit_file: FitFile,
+    new_rows: Annotated[Path, Argument(help="A table of the rows that follow the fit's data.")],
+    reader: ReaderFlags,
+    out: Annotated[Path, flag("The netCDF file to write.", "FILE")],
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Learn from new rows, and save a new fit. Columns are the fit's own unless flags name others."""
+    _check_exist(fit_file, new_rows)
+    check_writable(out, overwrite)
+
+    gp.enable_compilation_cache()
+    fitted = gp.load(fit_file)
+    rows = gp.read_csv(new_rows, **sources.columns_of(fitted.data[0], reader))
+    with terminal.working_on(fitted.backend):
+        fitted = fitted.update(rows, seed=seed)
+    fitted.save(out, overwrite=overwrite)
+    print(f"{fitted}\nSaved: {out}")
+
+
+def _check_exist(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.exists():
+            raise FileNotFoundError(f"There is no file {path}.")
+
+
 def forecast(
-    fit_file: Annotated[Path, Argument(help="A fit that `fit` or `compare` saved.")],
+    fit_file: FitFile,
     reader: ReaderFlags,
     history: Annotated[
         Path | None, Argument(help="The table to continue. By default the training data.")
@@ -117,7 +165,9 @@ def forecast(
     out: Annotated[Path | None, flag("Write a CSV file, and print nothing.", "FILE")] = None,
     level: Annotated[float, flag("The intervals' probability.", "P")] = 0.9,
     method: Annotated[str, flags.choice("method", "How uncertainty is carried on.")] = "sample",
-    recalibrate: Annotated[bool, flag("Fit the intervals to backtests on the history.")] = False,
+    recalibrate: Annotated[
+        bool | None, flag("Fit the intervals to backtests. By default, if those show the need.")
+    ] = None,
     draws: Annotated[int, flag("Trajectories to draw.", "N")] = 1000,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -127,9 +177,7 @@ def forecast(
     check_count("draws", draws)
     if not 0 < level < 1:
         raise ValueError(f"--level must lie between 0 and 1, such as 0.9, not {level:g}.")
-    for path in filter(None, (fit_file, history, future_inputs)):
-        if not path.exists():
-            raise FileNotFoundError(f"There is no file {path}.")
+    _check_exist(fit_file, history, future_inputs)
     if out:
         check_writable(out, overwrite)
 
@@ -143,8 +191,16 @@ def forecast(
     plan = sources.read_plan(future_inputs, keywords) if future_inputs else None
     horizon = horizon or (HORIZON if plan is None else len(plan))
     result = fitted.forecast(
-        horizon, past, plan, method=method, draws=draws, seed=seed, recalibrate=recalibrate
+        horizon,
+        past,
+        plan,
+        method=method,
+        draws=draws,
+        seed=seed,
+        recalibrate="auto" if recalibrate is None else recalibrate,
     )
+    if result.recalibrated:
+        terminal.say(result.note)
     frame = result.to_frame(level).rename_axis(result.index.name or "row")
     if out:
         write_table(frame, out, overwrite)

@@ -10,14 +10,16 @@ from typing import Annotated, Any
 from typer import Option
 
 import gpssm_ppl as gp
-from gpssm_ppl.calibration.methods import BASELINES, BUILT_IN
+from gpssm_ppl.calibration.methods import BASELINES, BUILT_IN, POOLED, labelled_methods
 from gpssm_ppl.cli.terminal import say, working_on
 from gpssm_ppl.data.limits import check_count
+from gpssm_ppl.data.simulation import LIKELIHOODS
 
 CHOICES = {
     "kernel": ("se", "matern32", "matern52"),
     "mean": ("linear", "identity", "zero"),
     "emission": ("identity", "linear", "gp"),
+    "likelihood": ("auto", *LIKELIHOODS),
     "method": ("sample", "moments", "bound"),
     "backend": BUILT_IN,
 }
@@ -32,6 +34,7 @@ def choice(name: str, text: str) -> Any:
 
 
 Seed = Annotated[int, flag("The same seed repeats a result.", "N", min=0)]
+Starts = Annotated[int | None, flag("Pool at most this many starts.", "N", min=1)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing output.")]
 Options = Annotated[
     list[str] | None,
@@ -57,6 +60,11 @@ class ModelFlags:
     kernel: Annotated[str | None, choice("kernel", "The GP's kernel.")] = None
     mean: Annotated[str | None, choice("mean", "The GP's mean function.")] = None
     emission: Annotated[str | None, choice("emission", "How states are measured.")] = None
+    likelihood: Annotated[str | None, choice("likelihood", "The outputs' noise.")] = None
+    feedthrough: Annotated[
+        bool | None, flag("Whether a row's inputs act on its own outputs. By default the data say.")
+    ] = None
+    sequence_offsets: Annotated[bool, flag("Give each sequence a level of its own.")] = False
     input_lags: Annotated[int, flag("Earlier inputs that f also sees.", "N")] = 0
 
     def __post_init__(self) -> None:
@@ -65,7 +73,7 @@ class ModelFlags:
         if self.num_inducing is not None:
             check_count("num_inducing", self.num_inducing)
         check_count("input_lags", self.input_lags, minimum=0)
-        for name in ("kernel", "mean", "emission"):
+        for name in ("kernel", "mean", "emission", "likelihood"):
             check_choice(name, getattr(self, name))
 
     def build(self, state_dim: int) -> Any:
@@ -152,7 +160,7 @@ def split_names(values: Sequence[str] | None) -> list[str]:
 
 def backend_names(values: Sequence[str] | None) -> list[str]:
     for name in (names := split_names(values)):
-        check_choice("backend", name)
+        check_choice("backend", None if name == POOLED else name)
     return names
 
 
@@ -176,8 +184,13 @@ def share_options(names: Sequence[str], options: dict[str, Any]) -> dict[str, An
     """{name: (name, options)}, with each option given to the backends that it is for."""
     from gpssm_ppl.fitting.run import method_named  # imports JAX
 
+    methods = labelled_methods(names, baselines=False)
     known = {
-        name: [*method_named(name).options, *["method"] * (name not in BASELINES)] for name in names
+        name: [
+            *method_named(method.backend).options,
+            *["method", "starts"] * (name not in BASELINES),
+        ]
+        for name, method in methods.items()
     }
     shared: dict[str, Any] = {name: (name, {}) for name in names}
     for key in sorted(options, key=lambda key: "." in key):  # one backend's own come last, and win

@@ -20,7 +20,7 @@ FAILED, BAD_INPUT, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 LOG_SECONDS = 30  # between a label's lines, where there is no terminal to redraw
 FLAGS = (
     "outputs|inputs|time|group|missing|date_format|decimal|step|fill_inputs|separator|header|"
-    "skip_rows|keep|consecutive|overwrite|recalibrate|emission|method"
+    "skip_rows|keep|consecutive|overwrite|recalibrate|emission|likelihood|method"
 )
 COUNTS = "state_dim|num_inducing|input_lags|skip_rows"
 

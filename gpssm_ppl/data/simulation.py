@@ -1,7 +1,7 @@
 """A known dynamical system, and seeded runs of it.
 
     x_{t+1} = transition(x_t, u_t) + process noise
-    y_t     = emission(x_t) + observation noise
+    y_t     ~ likelihood(emission(x_t)), by default Gaussian about it
 
 Row t of the inputs drives the step from t to t+1, and the first row of outputs measures x_0.
 """
@@ -15,10 +15,12 @@ from numpy.typing import ArrayLike
 from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Series
 
+LIKELIHOODS = ("gaussian", "student_t", "poisson", "negative_binomial", "lognormal")
+
 
 @dataclass(frozen=True, eq=False)
 class System:
-    """A simulator with additive Gaussian noise.
+    """A simulator with Gaussian process noise.
 
     Attributes:
         name: A label for tables and reports.
@@ -27,6 +29,10 @@ class System:
         observation_noise: Standard deviation: one number, or one for each output.
         initial_state: x_0, of shape (state,).
         emission: From (point, state) to (point, output). By default the first states are seen.
+        likelihood: As for `GPSSM`: a name, or a function from one row's signal, which is what
+            `emission` returns, to a NumPyro distribution. `observation_noise` is the scale of
+            "student_t", the sd of "lognormal"'s logarithm, and unused by counts and functions.
+        degrees_of_freedom, concentration: Of "student_t" and "negative_binomial".
         inputs: Draws (length, input) inputs, given a NumPy generator and the length.
         length: The number of rows simulated unless told otherwise.
         state_dim: By default the size of `initial_state`.
@@ -42,6 +48,9 @@ class System:
     _: KW_ONLY
     emission: Callable[[np.ndarray], np.ndarray] | None = None
     inputs: Callable[[np.random.Generator, int], np.ndarray] | None = None
+    likelihood: str | Callable = "gaussian"
+    degrees_of_freedom: float = 4.0
+    concentration: float = 10.0
     length: int = 200
     state_dim: int = 0
     num_outputs: int = 0
@@ -49,6 +58,12 @@ class System:
     input_names: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        if not callable(self.likelihood) and self.likelihood not in LIKELIHOODS:
+            raise ValueError(
+                f"likelihood must be one of {', '.join(LIKELIHOODS)}, not {self.likelihood!r}."
+            )
+        if not (self.degrees_of_freedom > 0 and self.concentration > 0):
+            raise ValueError("degrees_of_freedom and concentration must be positive.")
         start = np.array(self.initial_state, float, ndmin=1)
         state_dim = check_count("state_dim", self.state_dim or len(start))
         if start.shape != (state_dim,) or not np.isfinite(start).all():
@@ -92,10 +107,28 @@ class System:
         states[0] = self.initial_state
         for t in range(length - 1):
             states[t + 1] += self._checked_step(states[[t]], u[[t]], t)
-        noise = for_outputs.standard_normal((length, self.num_outputs))
-        y = self.observe(states) + noise * np.asarray(self.observation_noise)
+        y = self._measured(self.observe(states), for_outputs)
         data = Series(y, u, output_names=self.output_names, input_names=self.input_names)
         return Simulation(data, states, self)
+
+    def _measured(self, signal: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if callable(likelihood := self.likelihood):
+            import jax  # only a function of the user's needs it
+
+            with jax.enable_x64(True):
+                keys = jax.random.split(jax.random.key(rng.integers(2**63)), len(signal))
+                draws = jax.vmap(lambda key, row: likelihood(row).sample(key))(keys, signal)
+                return np.asarray(draws, float).reshape(signal.shape)
+        sd, shape = np.asarray(self.observation_noise), signal.shape
+        if likelihood == "student_t":
+            return signal + sd * rng.standard_t(self.degrees_of_freedom, shape)
+        if likelihood == "poisson":
+            return rng.poisson(np.exp(signal))
+        if likelihood == "negative_binomial":
+            k = self.concentration
+            return rng.negative_binomial(k, k / (k + np.exp(signal)))
+        noisy = signal + sd * rng.standard_normal(shape)
+        return np.exp(noisy) if likelihood == "lognormal" else noisy
 
     def _checked_step(self, x: np.ndarray, u: np.ndarray, t: int) -> np.ndarray:
         moved = np.asarray(self.transition(x, u))

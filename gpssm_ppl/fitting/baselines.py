@@ -18,7 +18,7 @@ from jax import Array
 from gpssm_ppl.data.limits import LIMITS
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.fitting.linear import LinearModel, fit_linear
-from gpssm_ppl.inference.gaussian_filter import quadrature, quick_moments, run_filter
+from gpssm_ppl.inference.gaussian_filter import quadrature, run_filter
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.registry import BASELINE_NAMES, Backend
 from gpssm_ppl.inference.starting import smoothed_chain
@@ -56,7 +56,7 @@ def _shell(model: GPSSM, data: list[Series], **settings: Any) -> tuple[GPSSM, Tr
 def _filter_density(moving: dict, shell: GPSSM, sites: dict, batch: Batch) -> tuple[Array, dict]:
     values, log_prior = shell.constrain(shell.unconstrain(sites) | moving)
     system = shell.state_space(sites | values).given(sites)
-    return run_filter(quick_moments, system, batch).log_likelihood.sum() + log_prior, values
+    return run_filter(system, batch).log_likelihood.sum() + log_prior, values
 
 
 def _posterior(

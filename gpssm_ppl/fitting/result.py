@@ -101,8 +101,8 @@ class Fit:
         horizon = check_count("horizon", horizon)
         future = arguments.future_inputs(inputs, history, horizon)
         forecaster = self._forecaster(method, draws, seed, np.vstack([history.u, future]))
-        trained = self._trained_rows(history)
-        return recalibration.forecast(forecaster, history, future, recalibrate, trained)
+        choice = recalibrate if recalibrate == "auto" else bool(recalibrate)
+        return recalibration.checked_forecast(forecaster, history, future, choice)
 
     def rolling_forecasts(
         self,
@@ -214,9 +214,9 @@ class Fit:
         Each member goes on from where it stands, with the same scaling. With several sequences,
         give the rows of each in the same order, or name those that have any.
         """
-        from gpssm_ppl.fitting.update import update  # which needs this class
+        from gpssm_ppl.fitting.update import extended, resumed  # which need this class
 
-        return update(self, new_rows, seed)
+        return resumed(self, extended(self.data, new_rows), seed)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a netCDF file that `load` reads. It holds the training data too."""
@@ -247,15 +247,6 @@ class Fit:
         doubted = self.model.prepare(self.data)[1] if leave_range(self.data, inputs) else None
         pool = Pool((self.posterior, *self.others), self.weights)
         return Forecaster(pool, method, draws, check_seed(seed), doubted)
-
-    def _trained_rows(self, history: Series) -> np.ndarray:
-        """Which of the history's rows were also in the training data."""
-        trained = np.zeros(len(history), bool)
-        for series in self.data:
-            rows = series.index.get_indexer(history.index)
-            same = np.isclose(series.y[rows], history.y, rtol=1e-6, atol=0, equal_nan=True).all(-1)
-            trained |= (rows >= 0) & same[rows >= 0].all()
-        return trained
 
     def _one_series(self, data: Data | None, name: str) -> Series:
         sequences = as_sequences(self.data if data is None else data)

@@ -80,11 +80,12 @@ def fit_from(
 ) -> Fit:
     """The pool of a backend's runs from these starts. One that fails is dropped, unless all do."""
     posteriors, errors = [], []
+    chosen = dict(method_named(backend).in_pools if len(models) > 1 else {}) | options
     for place, model in enumerate(models):
         key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
         try:
             with within(f"start {place + 1} of {len(models)}, " * (len(models) > 1)):
-                posteriors.append(_run(backend, model, sequences, key, options))
+                posteriors.append(_run(backend, model, sequences, key, chosen))
         except FloatingPointError as error:
             errors.append(error)
     if not posteriors:

@@ -194,7 +194,7 @@ def _describe_member(posterior: Posterior) -> dict[str, Any]:
 def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
     content = {
         "backend": fit.backend,
-        "options": fit.options,
+        "options": {n: value for n, value in fit.options.items() if pd.api.types.is_scalar(value)},
         "seconds": fit.seconds,
         "data": _describe_data(fit.data),
         "weights": fit.weights,

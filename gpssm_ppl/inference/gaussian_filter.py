@@ -49,8 +49,8 @@ def _through(
     return Gaussian(mean, sandwich(slope, state.cov) + noise_cov), matmul(slope, state.cov)
 
 
-def tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
-    """The extended Kalman filter's rule: the function's slope and variance at the state's mean."""
+def _tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+    """The function's slope and variance at the state's mean, which is exact if it is linear."""
     point = with_inputs(state.mean, drive)[None]
     mean, cov = (value[0] for value in part.output(point))
     return _through(part.slope(point, len(state.mean))[0], mean, cov, state)
@@ -59,7 +59,7 @@ def tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian,
 def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """Moments by quadrature, for any kernel and mean."""
     if part.is_linear:
-        return tangent(part, state, drive)
+        return _tangent(part, state, drive)
     nodes, weights = map(jnp.asarray, normal_nodes(len(state.mean)))
     offsets = matvec(cholesky(state.cov), nodes)
     values, variance = part.predict(with_inputs(state.mean + offsets, drive))
@@ -67,11 +67,6 @@ def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussi
     weighted = weights * (values - mean).T
     cov = matmul(weighted, values - mean) + diagonal_matrix(matvec(variance.T, weights))
     return Gaussian(mean, cov + part.noise_cov), matmul(weighted, offsets)
-
-
-def quick_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
-    """Quadrature with one or two states, and the tangent with more, where it would cost most."""
-    return (quadrature if len(state.mean) <= 2 else tangent)(part, state, drive)
 
 
 def _matched(part: Conditional, state: Gaussian, drive: Array) -> tuple[Array, Array, Array]:
@@ -92,7 +87,7 @@ def exact_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gau
 def bound_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the effect of its bends."""
     if part.is_linear:
-        return tangent(part, state, drive)
+        return _tangent(part, state, drive)
     if part.has_closed_form:
         slope, mean, _ = _matched(part, state, drive)
     else:
@@ -139,7 +134,8 @@ def run_filter(
         return state, Filtered(state, predicted, cross_cov * ~first, output, log_likelihood)
 
     rows = batch.drive, batch.first, system.read(batch)
-    return jax.lax.scan(step, system.initial if before is None else before, rows)[1]
+    # A gradient is faster if it recomputes each step than if it stores what is in it.
+    return jax.lax.scan(jax.checkpoint(step), system.initial if before is None else before, rows)[1]
 
 
 def smooth(filtered: Filtered) -> Moments:

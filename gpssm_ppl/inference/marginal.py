@@ -6,15 +6,16 @@ For given inducing values v and hyperparameters θ, a filter gives the predictio
 
 with B added to Q. So the states follow every change of the dynamics, which is the tie that the
 factorised backends cut (compare Lin, Sun, Yin and Thiéry 2024, *Ensemble Kalman filtering meets
-Gaussian process SSM for non-mean-field and online inference*). The filter takes moments by
-quadrature with one or two states, and by f's tangent with more.
+Gaussian process SSM for non-mean-field and online inference*). The filter takes its moments by
+quadrature. A tangent would be cheaper, but the climb then exploits what a tangent cannot see.
 
 1. Climb log p(y | v, θ) + log p(v, θ) - Σ_i γ_i log s_i by L-BFGS, in rounds. Each round begins
-   with the Fisher information F of the prediction errors, as the first guess at the Hessian. γ_i
-   counts the entries of state i's v that the data determine, and its term stands in for their Occam
+   with the Fisher information F of the prediction errors, as the shape of the Hessian. γ_i counts
+   the entries of state i's v that the data determine, and its term stands in for their Occam
    factor: without it, the amplitude s would grow so that v could shrink (MacKay 1992).
-2. Draw from p(y | v, θ) p(v, θ) by HMC with mass F. Gaussian draws with covariance F⁻¹ would leave
-   the curved ridge along which hidden states can be re-expressed.
+2. Draw from p(y | v, θ) p(v, θ) by HMC with mass F + λ diag(F). Hidden states can be re-expressed
+   along curved ridges, which Gaussian draws with covariance F⁻¹ would leave. λ adapts so that steps
+   along those ridges are short enough, while steps across them stay long.
 
 A long series is cut into windows, whose first rows only find the state.
 
@@ -31,8 +32,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from gpssm_ppl.inference.driver import Problem, Progress
-from gpssm_ppl.inference.gaussian_filter import Filtered, quick_moments, run_filter, smooth
-from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.inference.gaussian_filter import Filtered, quadrature, run_filter, smooth
+from gpssm_ppl.inference.posterior import Posterior, state_draws
 from gpssm_ppl.inference.starting import regressed_v
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
@@ -42,7 +43,9 @@ from gpssm_ppl.numerics.linalg import cholesky, diagonal, matvec, transpose
 from gpssm_ppl.numerics.optimise import Climb, Objective, begin, climb, flatten, unflatten
 from gpssm_ppl.numerics.runtime import compiled
 
-ROUND = 50  # iterations of L-BFGS between two Fisher informations
+ROUND = 25  # iterations of L-BFGS between two Fisher informations
+CLIMBING_DAMPING, FIRST_DAMPING = 0.01, 0.3  # λ
+STEP_SIZE, ACCEPTANCE = 0.3, 0.7
 WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
 WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
 
@@ -50,14 +53,19 @@ WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
 class Options(NamedTuple):
     """The states integrated out by a Gaussian filter, and a short chain of HMC on the rest.
 
-    It has converged when a round of its climb gains less than `tolerance` nats for each time step.
+    It has converged when a round of its climb gains less than `tolerance` nats for each parameter,
+    which fitting noise alone could give.
     """
 
-    max_iterations: int = 300
-    tolerance: float = 0.01
-    warmup: int = 10
-    draws: int = 50
+    max_iterations: int = 1000
+    tolerance: float = 0.25
+    warmup: int = 20
+    draws: int = 100
     leapfrog_steps: int = 5
+
+
+# Members of a pool differ far more than the draws of one, so each needs few.
+POOLED = {"warmup": 6, "draws": 10, "leapfrog_steps": 4}
 
 
 class Position(NamedTuple):
@@ -89,9 +97,9 @@ def _filtered(model: GPSSM, position: Position, rows: Batch) -> tuple[Filtered, 
     """Of (window, time) rows."""
     system = model.state_space(model.constrain(position.free)[0]).given(position.v)
     if len(rows.y) == 1:  # XLA runs a plain loop much faster than a batch of one
-        filtered = run_filter(quick_moments, system, rows.rows(0))
+        filtered = run_filter(quadrature, system, rows.rows(0))
         return jax.tree.map(lambda leaf: leaf[None], filtered), system
-    return jax.vmap(lambda window: run_filter(quick_moments, system, window))(rows), system
+    return jax.vmap(lambda window: run_filter(quadrature, system, window))(rows), system
 
 
 def _log_prior(model: GPSSM, position: Position) -> Array:
@@ -152,47 +160,59 @@ class Target(NamedTuple):
         parts = [_group_density(position, self.model, group, share) for group in self.groups]
         return sum(float(part[0]) for part in parts), sum(flatten(part[1]) for part in parts)
 
-    def whitener(self, flat: np.ndarray) -> np.ndarray:
-        """W with W Wᵀ = F⁻¹."""
+    def information(self, flat: np.ndarray) -> "Information":
         position = unflatten(flat, self.like)
-        information = np.asarray(_information(position, self.model, self.sample, self.weight))
-        if not np.isfinite(information).all():
+        matrix = np.asarray(_information(position, self.model, self.sample, self.weight))
+        if not np.isfinite(matrix).all():
             raise FloatingPointError("The filter's information is not finite.")
-        scale = np.diag(information) ** -0.5
-        values, vectors = np.linalg.eigh(scale[:, None] * information * scale)
-        return scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-13))
+        scale = np.diag(matrix) ** -0.5
+        values, vectors = np.linalg.eigh(scale[:, None] * matrix * scale)
+        return Information(values.clip(1e-13), scale[:, None] * vectors)
+
+
+class Information(NamedTuple):
+    """F, by the eigenvalues of its correlations, and their eigenvectors in the position's units."""
+
+    values: np.ndarray
+    axes: np.ndarray
+
+    def solve(self, vector: np.ndarray, damping: float) -> np.ndarray:
+        """(F + λ diag F)⁻¹ vector. Not by BLAS, whose threads would spin against XLA's."""
+        along = np.einsum("ij,i", self.axes, vector) / (self.values + damping)
+        return np.einsum("ij,j", self.axes, along)
+
+    def variances(self) -> np.ndarray:
+        return (self.axes**2 / self.values).sum(-1)
 
 
 class State(NamedTuple):
     target: Target
-    whitener: np.ndarray
+    information: Information
     occam: np.ndarray  # γ, at the places of the log amplitudes
     climb: Climb  # of this round
     trace: tuple[float, ...] = ()
     converged: bool = False
     chain: tuple[tuple[np.ndarray, float, np.ndarray], ...] | None = None  # with value and gradient
     acceptances: tuple[float, ...] = ()
-    step_size: float = 0.3
+    damping: float = FIRST_DAMPING
     progress: Progress = Progress()
 
 
-def _objective(target: Target, occam: np.ndarray, origin: np.ndarray) -> Objective:
+def _objective(target: Target, occam: np.ndarray) -> Objective:
     def objective(flat: np.ndarray) -> tuple[tuple[float, float], np.ndarray]:
         value, gradient = target.density(flat)
-        return (value - occam @ (flat - origin), value), gradient - occam
+        return (value - occam @ flat, value), gradient - occam
 
     return objective
 
 
-def _round(target: Target, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray, Climb]:
-    whitener = target.whitener(flat)
-    left = unflatten((whitener**2).sum(-1), target.like).v
-    occam = jax.tree.map(np.zeros_like, target.like)
-    for site, variances in left.items():
-        if (amplitude := site.removesuffix("v") + "signal_sd") in occam.free:
-            occam.free[amplitude] = (1 - variances).clip(0).sum(-1)
-    occam = flatten(occam)
-    return whitener, occam, begin(_objective(target, occam, 0 * flat), flat, "filter's likelihood")
+def _round(target: Target, flat: np.ndarray) -> tuple[Information, np.ndarray, Climb]:
+    information, counts = target.information(flat), jax.tree.map(np.zeros_like, target.like)
+    for site, variances in unflatten(information.variances(), target.like).v.items():
+        if (amplitude := site.removesuffix("v") + "signal_sd") in counts.free:
+            counts.free[amplitude] = (1 - variances).clip(0).sum(-1)
+    occam = flatten(counts)
+    return information, occam, begin(_objective(target, occam), flat, "filter's likelihood")
 
 
 def init(rng: np.random.Generator, problem: Problem) -> State:
@@ -206,52 +226,52 @@ def init(rng: np.random.Generator, problem: Problem) -> State:
 
 
 def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
-    return _climb(state, problem) if state.chain is None else _draw(rng, state, problem.options)
+    options = problem.options
+    return _climb(state, options) if state.chain is None else _draw(rng, state, options)
 
 
-def _climb(state: State, problem: Problem) -> State:
-    target, whitener, options = state.target, state.whitener, problem.options
-    tolerance = options.tolerance * problem.batch.length
-
+def _climb(state: State, options: Options) -> State:
     def precondition(_: Any, __: Any, vector: np.ndarray) -> np.ndarray:
-        return np.einsum("ij,j", whitener, np.einsum("ij,i", whitener, vector))
+        return state.information.solve(vector, CLIMBING_DAMPING)
 
-    objective = _objective(target, state.occam, 0 * state.occam)
-    now = climb(objective, precondition, state.climb, tolerance / 4)
+    target, tolerance = state.target, options.tolerance * len(state.occam)
+    now = climb(_objective(target, state.occam), precondition, state.climb, 0.0, rescale=True)
     trace = (*state.trace, now.extra)
     progress = Progress(f"iteration {len(trace)}, log density {now.extra:.1f}")
     state = state._replace(climb=now, trace=trace, progress=progress)
-    spent = len(trace) >= options.max_iterations
-    if not (now.converged or len(now.trace) > ROUND or spent):
-        return state
-    converged = not spent and now.trace[-1] - now.trace[0] < tolerance
-    state = State(target, *_round(target, now.position), trace, converged, progress=progress)
+    spent, ended = len(trace) >= options.max_iterations, now.converged or len(now.trace) > ROUND
+    converged = bool(ended and now.trace[-1] - now.trace[0] < tolerance)
     if converged or spent:
-        return state._replace(chain=((now.position, *target.density(now.position)),))
-    return state
+        # A round that gained little has moved little, so its information serves the chain too.
+        chain = ((now.position, now.extra, now.gradient + state.occam),)
+        return state._replace(converged=converged, chain=chain)
+    return (
+        State(target, *_round(target, now.position), trace, progress=progress) if ended else state
+    )
 
 
 def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
     """One transition of HMC. It runs on the host, so the gradient is all that is compiled."""
     assert state.chain
     position, value, gradient = here = state.chain[-1]
-    whitener, momentum = state.whitener, rng.standard_normal(len(position))
-    energy, size = momentum @ momentum / 2 - value, state.step_size * rng.uniform(0.7, 1.3)
+    whitener = state.information.axes / np.sqrt(state.information.values + state.damping)
+    momentum, size = rng.standard_normal(len(position)), STEP_SIZE * rng.uniform(0.7, 1.3)
+    energy = momentum @ momentum / 2 - value
     for _ in range(options.leapfrog_steps):
         momentum = momentum + size / 2 * np.einsum("ij,i", whitener, gradient)
         position = position + size * np.einsum("ij,j", whitener, momentum)
         value, gradient = state.target.density(position)
         momentum = momentum + size / 2 * np.einsum("ij,i", whitener, gradient)
-        if not (rise := momentum @ momentum / 2 - value - energy) < 100:
+        if not (rise := momentum @ momentum / 2 - value - energy) < 100:  # it has diverged
             break
     acceptance = float(np.nan_to_num(np.exp(min(-rise, 0.0))))
     chain = (*state.chain, (position, value, gradient) if rng.random() < acceptance else here)
     made = len(chain) - 1
-    rate = (1.5 if made <= options.warmup else 3 / made) * (acceptance - 0.7)
+    rate = 3.0 if made <= options.warmup else 10 / (made + 4)  # it dies away, as it must
     return state._replace(
         chain=chain,
         acceptances=(*state.acceptances, acceptance),
-        step_size=min(state.step_size * np.exp(rate), 1.0),
+        damping=max(state.damping * np.exp(rate * (ACCEPTANCE - acceptance)), 1e-6),
         progress=Progress(f"draw {made}", made == options.warmup + options.draws),
     )
 
@@ -260,17 +280,18 @@ def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
 def _smoothed(model: GPSSM, position: Position, batch: Batch, noise: Array) -> tuple[dict, Array]:
     """The sites at a position, and a draw of the states from the Gaussian smoother there."""
     sites = model.values(position.free) | position.v
-    filtered = run_filter(quick_moments, model.state_space(sites).given(sites), batch)
+    filtered = run_filter(quadrature, model.state_space(sites).given(sites), batch)
     return sites, Chain.from_moments(smooth(filtered)).colour(noise)
 
 
 def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
     assert state.chain
-    (model, batch), kept = problem.on_device, slice(-problem.options.draws, None)
+    (model, batch), shape = problem.on_device, problem.chain.mean.shape
+    most = state_draws(problem.batch, problem.model.state_dim, problem.options.draws)
+    kept = slice(-problem.options.draws, None, -(-problem.options.draws // most))
     draws = [
-        _smoothed(model, unflatten(flat, state.target.like), batch, noise)
+        _smoothed(model, unflatten(flat, state.target.like), batch, rng.standard_normal(shape))
         for flat, _, _ in state.chain[kept]
-        for noise in [rng.standard_normal(problem.chain.mean.shape)]
     ]
     sites, paths = jax.tree.map(lambda *leaves: np.stack(leaves)[None], *jax.device_get(draws))
     log_scale = (problem.batch.observed * np.log(problem.model.output_units.scale)).sum()
@@ -279,11 +300,10 @@ def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterio
         problem.model,
         sites,
         problem.model.binding.scaling.x.restore(paths[:, :, : problem.batch.length]),
-        smoother="marginal",
         converged=state.converged,
         iterations=len(state.trace),
         objective_trace=np.array(state.trace) - log_scale,
-        diagnostics={"acceptance": float(acceptances.mean()), "step_size": float(state.step_size)},
+        diagnostics={"acceptance": float(acceptances.mean()), "damping": float(state.damping)},
         sample_stats={
             "lp": np.array([[value - log_scale for _, value, _ in state.chain[kept]]]),
             "acceptance_rate": acceptances[None],

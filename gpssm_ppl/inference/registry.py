@@ -15,6 +15,7 @@ class Backend(NamedTuple):
 
     run: Callable[..., Posterior]
     pools: bool = False  # whether it runs from every start unless told otherwise
+    in_pools: Mapping[str, Any] = {}  # the defaults that differ when it runs from several
     at_least: Mapping[str, int] = {}  # for options where being positive is not enough
 
     @property
@@ -46,7 +47,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "marginal": Backend(as_function(marginal), pools=True),
+    "marginal": Backend(as_function(marginal), pools=True, in_pools=marginal.POOLED),
     "variational": Backend(as_function(variational), pools=True),
     "frigola": Backend(as_function(frigola), pools=True, at_least={"particles": 2}),
     "gpil": Backend(as_function(gpil), pools=True),

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from gpssm_ppl.inference import csmc
-from gpssm_ppl.inference.gaussian_filter import Rule, exact_moments, quadrature, quick_moments
+from gpssm_ppl.inference.gaussian_filter import Rule, exact_moments, quadrature
 from gpssm_ppl.inference.posterior import Posterior, draw_paths
 from gpssm_ppl.inference.starting import smoothed_chain
 from gpssm_ppl.inference.variational import infer_states
@@ -32,13 +32,8 @@ def _one(systems: StateSpace, index: int = 0) -> StateSpace:
 
 
 def filter_rule(posterior: Posterior, systems: int) -> Rule:
-    """The Gaussian filter for that many draws of f: the one that the backend learned by, if any.
-
-    GPIL's exact moments cost too much for more than its one system.
-    """
-    if posterior.redraw_f and systems == 1:
-        return exact_moments
-    return quick_moments if posterior.smoother == "marginal" else quadrature
+    """The Gaussian filter for that many draws of f. GPIL's exact moments suit only its own one."""
+    return exact_moments if posterior.redraw_f and systems == 1 else quadrature
 
 
 def variational_chain(posterior: Posterior, batch: Batch) -> Chain:
@@ -88,7 +83,6 @@ def _particles(
 
 SMOOTHERS: dict[str, Callable[[Posterior, Batch, int, Array], np.ndarray]] = {
     "gaussian": _gaussian,
-    "marginal": _gaussian,
     "variational": _variational,
     "frigola": partial(_particles, exact=False),
     "particle": partial(_particles, exact=True),

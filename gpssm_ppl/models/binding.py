@@ -27,6 +27,7 @@ class Binding(NamedTuple):
     inducing: dict[str, Any]  # Z of each GP, by the name of its inducing values' site
     offsets: Any = None  # (sequence, output): zeros, which give the offsets' site its shape
     signal_limits: Any = None  # where a likelihood other than the Gaussian is defined
+    amplitude: Any = np.array([0.5, 1.5])  # signal_sd's prior median, and its logarithm's sd
 
 
 class Start(NamedTuple):

@@ -21,13 +21,14 @@ from jax import Array
 
 from gpssm_ppl.data.limits import check_count
 from gpssm_ppl.data.series import Data, Series, as_sequences
+from gpssm_ppl.data.simulation import LIKELIHOODS
 from gpssm_ppl.models import binding as constants
 from gpssm_ppl.models import sites as site_tools
 from gpssm_ppl.models.assembly import assemble
 from gpssm_ppl.models.batch import Batch, Units, make_batch
 from gpssm_ppl.models.binding import Affine, Binding, Start
 from gpssm_ppl.models.distributions import LikelihoodOutputs, Outputs, StatePath, output_given
-from gpssm_ppl.models.likelihoods import LIKELIHOODS, SIGNAL_LIMITS
+from gpssm_ppl.models.likelihoods import SIGNAL_LIMITS
 from gpssm_ppl.models.sites import OTHER_SITES, POSITIVE_SITES, Hyperparameter, Site
 from gpssm_ppl.models.state_space import Gaussian, StateSpace, step_inputs
 from gpssm_ppl.models.user_code import Traced
@@ -97,7 +98,7 @@ class GPSSM:
         if emission is not None:
             _check_choice("emission", emission, ("identity", "linear", "gp"))
         if not callable(likelihood):
-            _check_choice("likelihood", likelihood, LIKELIHOODS)
+            _check_choice("likelihood", likelihood, ("auto", *LIKELIHOODS))
         if feedthrough not in (True, False, "auto"):
             raise ValueError(f"feedthrough must be True, False or 'auto', not {feedthrough!r}.")
         if sequence_offsets not in (True, False):

@@ -54,7 +54,6 @@ def lognormal(values: Mapping[str, Any], signal: Array) -> Distribution:
 FAMILIES: dict[str, Family] = {
     family.__name__: family for family in (student_t, poisson, negative_binomial, lognormal)
 }
-LIKELIHOODS = ("auto", "gaussian", *FAMILIES)
 # The signals that built-in families take. Beyond them exp overflows, or counts leave 64 bits.
 SIGNAL_LIMITS = {"poisson": 40.0, "negative_binomial": 36.0, "lognormal": 300.0}
 

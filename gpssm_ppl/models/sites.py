@@ -104,7 +104,7 @@ def _built_in(model: "GPSSM") -> dict[str, Hyperparameter]:
         return dist.Normal(center + mean * scale, sd * scale), Units(center, scale)
 
     add("lengthscale", "kernel", "state argument", *lengthscales(a, len(x)))
-    add("signal_sd", "kernel", "state", *positive(x, 0.5, 1.5))
+    add("signal_sd", "kernel", "state", *positive(x, *binding.amplitude))
     add("process_noise", "noise", "state", *positive(x, 0.1, 1.5))
     if model.likelihood in ("gaussian", "student_t", "lognormal"):
         add("observation_noise", "noise", "output", *positive(y, 0.1, 1.5))

@@ -69,24 +69,33 @@ def begin(objective: Objective, start: Any, label: str = "objective") -> Climb:
 
 
 def climb(
-    objective: Objective, precondition: Preconditioner | None, state: Climb, tolerance: float
+    objective: Objective,
+    precondition: Preconditioner | None,
+    state: Climb,
+    tolerance: float,
+    *,
+    rescale: bool = False,
 ) -> Climb:
-    """One iteration. It has converged when PATIENCE of them gain less than `tolerance`."""
+    """One iteration. It has converged when PATIENCE of them gain less than `tolerance`.
+
+    With `rescale`, the first guess gives only a shape, and its size comes from the latest step.
+    """
     position, gradient, value, pairs = state.position, state.gradient, state.trace[-1], state.pairs
 
     def natural(vector: np.ndarray) -> np.ndarray:
-        assert precondition
+        if precondition is None:
+            return vector
         return flatten(precondition(position, state.extra, unflatten(vector, position)))
 
     def first_guess(vector: np.ndarray) -> np.ndarray:
-        if precondition:
+        if precondition and not rescale:
             # Far from the optimum curvature grows with the gradient, so large steps are damped.
             damping = (1 + DAMPING * np.abs(natural(gradient))) ** -0.5
             return damping * natural(damping * vector)
         if not pairs:
-            return vector / max(np.abs(vector).max(initial=0), 1)
+            return natural(vector) / max(np.abs(natural(vector)).max(initial=0), 1)
         _, change, curvature = pairs[-1]
-        return vector * curvature / _dot(change, change)
+        return natural(vector) * curvature / _dot(change, natural(change))
 
     here, direction = flatten(position), _two_loops(gradient, pairs, first_guess)
     slope, size = _dot(gradient, direction), 1 / max(np.abs(direction).max(initial=0), 1)

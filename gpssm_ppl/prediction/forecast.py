@@ -41,6 +41,10 @@ class Forecast:
         return self.stretch is not None
 
     @property
+    def is_discrete(self) -> bool:
+        return bool(self.likelihood) and bool((self.samples % 1 == 0).all())
+
+    @property
     def mean(self) -> np.ndarray:
         return self.samples.mean(0)
 
@@ -55,7 +59,7 @@ class Forecast:
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
         tails = [(1 - level) / 2, (1 + level) / 2]
-        rule: Any = "inverted_cdf" if self.likelihood else "hazen"  # a count's ends are counts
+        rule: Any = "inverted_cdf" if self.is_discrete else "hazen"  # a count's ends are counts
         lower, upper = np.quantile(self.samples, tails, axis=0, method=rule)
         return lower, upper
 

@@ -1,26 +1,156 @@
+"""Intervals that hold when the model is wrong, from the forecaster's own past errors.
+
+An error's size r is the factor by which its forecast's 90% interval would have had to stretch to
+reach the outcome, so a right forecast has r < 1 nine times in ten. Only outcomes before the new
+origin count, with weights that halve every HALF_LIFE rows.
+
+Step h of a new forecast is stretched by the weighted 90% point of r among steps near h. With n
+independent errors that point is taken at 0.9 (1 + c/n). On evidence of failure c = 1, as in
+conformal prediction, and otherwise less. A narrowing goes no further than its upper confidence bound.
+
+The evidence that intervals are failing is a χ² test of the mean of (1.645 r)², at a few steps and
+two memories. Each error counts for at most CAP, so that no lone outlier is evidence.
+"""
+
+import warnings
+from dataclasses import replace
+
 import numpy as np
+from scipy.special import chdtrc, chdtri, ndtri
 
 from gpssm_ppl.data.series import Series
+from gpssm_ppl.prediction.backtests import ORIGINS
+from gpssm_ppl.prediction.forecast import Forecast, ranks
+from gpssm_ppl.prediction.forecaster import Forecaster
 
-WARM_UP = 5
+HALF_LIFE = 30
+NEAR = 0.6  # the width, in the logarithm of the step, over which errors are shared
+TESTED_STEPS, MEMORIES = (1, 3, 8, 20), (HALF_LIFE / 2, 4 * HALF_LIFE)
+CHANCE, CAP = 2e-3, 4.0  # of each test; in standard deviations
+LONGEST = {"auto": 30, True: 100}  # backtests. Later steps are stretched like the last
+FEWEST_BACKTESTS = 10
+WARM_UP = 5  # rows that only find the state
+Z = ndtri(0.95)
 
 
 class CalibrationWarning(UserWarning):
-    pass
+    """Intervals have been failing on the history, and a forecast's method leaves them raw."""
 
 
-def forecast(forecaster, history, future, recalibrate, trained):
-    origin = len(history)
-    data = history.followed_by(
-        Series(
-            np.full((len(future), history.y.shape[1]), np.nan),
-            future,
-            output_names=history.output_names,
-            input_names=history.input_names,
+def error_sizes(samples: np.ndarray, y: np.ndarray, discrete: bool) -> np.ndarray:
+    """r for each outcome of (draw, ...) samples. Counts' intervals are lumpy, so they go by rank."""
+    if discrete:
+        return np.abs(ndtri(ranks(samples, y, np.random.default_rng(0)))) / Z
+    lower, middle, upper = np.quantile(samples, [0.05, 0.5, 0.95], 0, method="hazen")
+    return np.abs(y - middle) / (np.where(y > middle, upper - middle, middle - lower) + 1e-300)
+
+
+class Record:
+    """One output's (origin, step) error sizes, as far as they are known at the row `at`."""
+
+    def __init__(self, sizes: np.ndarray, origins: np.ndarray, at: int) -> None:
+        self.steps = np.arange(1, sizes.shape[1] + 1)
+        age = at - (origins[:, None] + self.steps)
+        self.known = (age >= 0) & ~np.isnan(sizes)
+        # Time is told by the latest outcome, so that a gap in the data forgets nothing.
+        self.age = age - age[self.known].min(initial=at)
+        self.sizes = np.where(self.known, sizes, 0.0)
+        self.gaps = np.diff(origins, prepend=origins[0] - 1)[:, None]
+
+    def _weights(self, step: int, half_life: float) -> tuple[np.ndarray, float]:
+        """Of each error for judging `step`, and how many independent errors they amount to."""
+        near = np.exp(-((np.log(self.steps / step) / NEAR) ** 2))
+        weights = self.known * near * 0.5 ** (self.age.clip(0) / half_life)
+        # A forecast is new only as far as it does not overlap the one before.
+        new = np.minimum(self.gaps / step, 1.0)
+        weights, each = weights * new, (weights * new).sum(1, keepdims=True)
+        return weights, each.sum() ** 2 / ((each**2 / new).sum() + 1e-300)
+
+    def is_failing(self, chance: float) -> bool:
+        squares = np.minimum(Z * self.sizes, CAP) ** 2
+        for step in TESTED_STEPS:
+            for memory in MEMORIES:
+                weights, count = self._weights(min(step, len(self.steps)), memory)
+                if (
+                    count >= 1
+                    and chdtrc(count, count * np.average(squares, None, weights)) < chance
+                ):
+                    return True
+        return False
+
+    def stretch(self, caution: float) -> np.ndarray:
+        factors = np.ones(len(self.steps))
+        for place, step in enumerate(self.steps):
+            weights, count = self._weights(step, HALF_LIFE)
+            if count < 1:
+                factors[place] = max(factors[place - 1], 1.0)
+                continue
+            level = min(0.9 * (1 + caution / count), 0.98)
+            found = np.quantile(self.sizes, level, weights=weights, method="inverted_cdf")
+            factors[place] = max(found, min(found * np.sqrt(count / chdtri(count, 0.9)), 1.0))
+        return np.maximum(factors, 0.05)
+
+
+def stretch_at(sizes: np.ndarray, origins: np.ndarray, at: int, always: bool) -> np.ndarray | None:
+    """The (step, output) stretch of a forecast from `at`, given (origin, step, output) sizes.
+
+    Unless `always`, it only widens, and only outputs with evidence. None if it changes nothing.
+    """
+    recent = np.flatnonzero(origins < at)[-4 * ORIGINS :]
+    if not len(recent):
+        return None
+    factors = np.ones(sizes.shape[1:])
+    for output in range(sizes.shape[2]):
+        record = Record(sizes[recent, :, output], origins[recent], at)
+        if always:
+            factors[:, output] = record.stretch(caution=0.3)
+        elif record.is_failing(CHANCE / sizes.shape[2]):
+            factors[:, output] = np.maximum(record.stretch(caution=1.0), 1.0)
+    return factors if always or (factors != 1).any() else None
+
+
+def backtest_origins(y: np.ndarray) -> np.ndarray:
+    """Rows of the history `y` to forecast from: every one at its end, and fewer further back."""
+    observed = np.flatnonzero(~np.isnan(y).all(1))[WARM_UP:]
+    back = np.cumsum(1 + np.arange(ORIGINS) // 7)
+    return observed[len(observed) - back[back <= len(observed)]][::-1]
+
+
+def _check_length(history: Series, horizon: int) -> None:
+    rows, needed = (~np.isnan(history.y).all(1)).sum(), WARM_UP + FEWEST_BACKTESTS + horizon - 1
+    if rows < needed:
+        raise ValueError(
+            f"Recalibrating {horizon} steps needs a history of at least {needed} observed rows, "
+            f"but this has {rows}. Give more history, or shorten the horizon."
         )
-    )
-    return next(forecaster.rolling(data, [origin], len(future), False))
 
 
-def spread_factors(errors, origins, at):
-    return np.ones((len(at), *errors.shape[1:]))
+def checked_forecast(
+    forecaster: Forecaster, history: Series, inputs: np.ndarray, recalibrate: bool | str
+) -> Forecast:
+    """What follows `history`, stretched as `recalibrate` and backtests on its end call for."""
+    origin, horizon, always = len(history), len(inputs), recalibrate is True
+    if always:
+        _check_length(history, min(horizon, LONGEST[True]))
+    names = {"output_names": history.output_names, "input_names": history.input_names}
+    unknown = np.full((horizon, history.y.shape[1]), np.nan)
+    data = Series(np.vstack([history.y, unknown]), np.vstack([history.u, inputs]), **names)
+    index, batch = history.future_index(horizon), forecaster.model.prepare(data)[1]
+    origins = backtest_origins(history.y)[: None if recalibrate else 0]
+    past = batch.rows(slice(origin))
+    states = forecaster.filtered(past, [*forecaster.begins([origin]), *origins])[0]
+    forecast = forecaster.forecast(states, data, batch, origin, horizon, joint=False)[0]
+    forecast = replace(forecast, index=index, history=history)
+    if len(origins) < FEWEST_BACKTESTS and not always:
+        return forecast
+    steps = min(horizon, LONGEST[recalibrate])
+    sizes = error_sizes(*forecaster.backtests(states, past, origins, steps), forecast.is_discrete)
+    if (stretch := stretch_at(sizes, origins, origin, always)) is None:
+        return forecast
+    if not always and forecaster.method != "sample":
+        message = (
+            "These intervals have been failing on the history. Mend them with recalibrate=True."
+        )
+        warnings.warn(message, CalibrationWarning, stacklevel=4)
+        return forecast
+    return forecast.stretched(stretch[np.minimum(np.arange(horizon), steps - 1)], forecaster.seed)

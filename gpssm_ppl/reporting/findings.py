@@ -52,7 +52,7 @@ def _accuracy(comparison: Comparison) -> list[str]:
 def _calibration(comparison: Comparison) -> list[str]:
     narrow, suspect, wide, judged = [], [], [], False
     for label, scores in comparison.scores.items():
-        covered = scores.covered()
+        covered = scores.covered
         coverage = mean_score(covered, comparison.holdout.overlap())
         # Intervals that never miss have an estimated error of zero, which is too little.
         margin = np.maximum(coverage.margin, 2 * np.sqrt(0.9 * 0.1 / np.isfinite(covered).sum()))

@@ -75,6 +75,8 @@ def plot_noise(
         raise ValueError(f"site must be one of {', '.join(NOISES)}, not {site!r}.")
     fits = {fits.backend: fits} if isinstance(fits, Fit) else fits
     first, of_states = next(iter(fits.values())), site == "process_noise"
+    if site not in first.posterior.sites:
+        raise ValueError(f"The likelihood {first.model.likelihood!r} has no {site}.")
     names = labels(first.posterior, first.data)["state" if of_states else "output"]
     ax, rows = style.axes(ax), np.arange(len(names))
     looks = style.line_styles({label: fit.backend for label, fit in fits.items()})
@@ -153,10 +155,12 @@ def plot_levels(comparison: Comparison, ax: Axes | None = None) -> Axes:
 def _same_states(fit: Fit, truth: System) -> bool:
     """Whether both measure all of their states directly. Hidden ones have no common scale."""
     direct = fit.model.emission == "identity" and truth.emission is None
+    direct &= fit.model.likelihood == truth.likelihood
     return direct and fit.model.state_dim == truth.state_dim == truth.num_outputs
 
 
 def _with_units(fit: Fit, state: int) -> str:
     outputs = fit.data[0].output_names
     measured = fit.model.emission == "identity" and state < len(outputs)
-    return f"x{state} (units of {outputs[state]})" if measured else f"x{state} (hidden)"
+    kind = "units" if fit.model.likelihood in ("gaussian", "student_t") else "signal"
+    return f"x{state} ({kind} of {outputs[state]})" if measured else f"x{state} (hidden)"

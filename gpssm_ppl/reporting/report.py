@@ -95,6 +95,7 @@ def _posterior_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
     noises = {
         site.replace("_", " ").capitalize(): partial(plots.plot_noise, fits, site, truth=truth)
         for site in NOISES
+        if site in next(iter(fits.values())).posterior.sites
     }
     grids = {label: partial(plots.plot_dependencies, fit) for label, fit in fits.items()}
     levels = {"Coverage at each level": partial(plots.plot_levels, comparison)} if truth else {}
@@ -108,6 +109,5 @@ def _posterior_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
 
 def _with_interval(summary: pd.DataFrame) -> pd.Series:
     text = summary.map(as_text)
-    return (
-        text["sd"] + " (" + text["5%"] + " to " + text["95%"] + ")" if "5%" in text else text["sd"]
-    )
+    middle = text.iloc[:, 0]
+    return middle + " (" + text["5%"] + " to " + text["95%"] + ")" if "5%" in text else middle

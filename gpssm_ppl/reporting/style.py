@@ -10,6 +10,7 @@ from gpssm_ppl.calibration.methods import BASELINES
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Baselines are grey.
 COLOURS = {
+    "marginal": "#332288",
     "variational": "#0072B2",
     "frigola": "#E69F00",
     "gpil": "#009E73",
@@ -19,8 +20,8 @@ COLOURS = {
     "linear": "#707070",
     "gp-narx": "#454545",
 }
-SPARE_COLOURS = ("#56B4E9", "#332288", "#882255", "#999933")
-MARKERS = dict(zip(COLOURS, "osD^vPX*", strict=True))
+SPARE_COLOURS = ("#56B4E9", "#117733", "#882255", "#999933")
+MARKERS = dict(zip(COLOURS, "dosD^vPX*", strict=True))
 SPARE_MARKERS = "<>ph"
 VARIANTS = (("-", "full"), ("--", "none"), (":", "left"), ("-.", "top"))
 TRUTH = "#000000"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gpssm_ppl.calibration.methods import BASELINES, Backends, labelled_methods
-from gpssm_ppl.calibration.sbc import SBC, blank_series, rank_replicate
+from gpssm_ppl.calibration.sbc import SBC, draw_truth, rank_replicate
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count, check_seed
 from gpssm_ppl.data.series import MIN_OBSERVED_ROWS
@@ -60,7 +60,7 @@ def sbc(
     model = model.replace(start=None)
     shared = {"model": model, "length": check_count("rows", length), "seed": check_seed(seed)}
     shared["draws"] = check_count("draws", draws)
-    example, cells = blank_series(model, length, np.random.default_rng(0)), {}
+    example, cells = draw_truth(model, length, np.random.default_rng(0)).data, {}
     methods = labelled_methods(backends, baselines=False)
     check_cells(int(replicates) * len(methods), "fits")
     for label, method in methods.items():

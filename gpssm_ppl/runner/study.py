@@ -1,6 +1,7 @@
 """`run_study`: a grid of data × model × backend × seed, scored into one tidy table."""
 
 import os
+import time
 import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
@@ -34,7 +35,7 @@ FORECAST_SCORES = ["rmse", "nll", "crps", "joint_nll", "coverage_90", "width_90"
 SCORES = [*FORECAST_SCORES, "estimate", "truth"]
 FILE_KEYS = ("data", "models", "backends", "seeds", "horizon", "stride", "draws")
 
-_latest_binding: dict[str, GPSSM] = {}
+_latest_binding: dict[str, tuple[GPSSM, float]] = {}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -211,19 +212,21 @@ def _models(models: Any, split: Split) -> dict[str, GPSSM]:
         raise ValueError(f"A model must be a GPSSM or a dict of its settings: {error}") from None
 
 
-def _bound(model: GPSSM, split: Split) -> GPSSM:
+def _bound(model: GPSSM, split: Split) -> tuple[GPSSM, float]:
     """`bind` is deterministic, so all backends get one binding. Neighbouring cells reuse it."""
     train = sequences_and_truth(split.train)[0]
     if (key := cell_key(model, train)) not in _latest_binding:
         _latest_binding.clear()
-        _latest_binding[key] = bind(model, train)
+        began = time.perf_counter()
+        _latest_binding[key] = bind(model, train), time.perf_counter() - began
     return _latest_binding[key]
 
 
 def _score(split: Split, model: GPSSM, method: Method, seed: int, **scoring: Any) -> list[dict]:
     """One cell's rows."""
+    start_seconds = 0.0
     if method.backend not in BASELINES and not model.binding:
-        model = _bound(model, split)
+        model, start_seconds = _bound(model, split)
     entry = {"cell": (method.backend, method.options | {"method": method.forecast})}
     settings: Any = scoring | {"baselines": False, "continues": split.continues, "threads": 1}
     with warnings.catch_warnings():  # the table says both
@@ -235,5 +238,5 @@ def _score(split: Split, model: GPSSM, method: Method, seed: int, **scoring: Any
     fit, rows = result.fits["cell"], {"forecasts": result.table.loc["cell", FORECAST_SCORES]}
     if result.truth:
         rows |= dict(calibration_levels(fit, result.truth).iterrows())
-    status = {"seconds": fit.seconds, "converged": fit.converged}
+    status = {"seconds": fit.seconds + start_seconds, "converged": fit.converged}
     return [{"level": level} | dict(scores) | status for level, scores in rows.items()]

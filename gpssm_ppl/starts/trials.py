@@ -32,6 +32,7 @@ SCREEN = 0.3  # nats an observed value, by which a start's bound may trail the h
 
 
 class Trial(NamedTuple):
+    entrant: GPSSM
     model: GPSSM  # which starts where the trial ended
     bound: float
     error: float
@@ -116,7 +117,7 @@ def ranked(entrants: list[GPSSM], batch: Batch) -> GPSSM:
         with listening_as(f"trying start {number + 1} of {len(entrants)}"):
             if posterior := refined(model, batch, TRIAL_ITERATIONS):
                 scores = posterior.diagnostics["bound"], training_error(posterior, batch)
-                trials.append(Trial(_moved(model, posterior, batch), *scores))
+                trials.append(Trial(model, _moved(model, posterior, batch), *scores))
     if not trials:
         return entrants[0]
     lowest = max(trial.bound for trial in trials) - SCREEN * batch.observed.sum()
@@ -125,5 +126,6 @@ def ranked(entrants: list[GPSSM], batch: Batch) -> GPSSM:
     margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
     for other in others:
         best = other if margin * other.error < best.error else best
+    # Rivals begin afresh: the bound's optimum is no better a start for another backend.
     rivals = sorted((trial for trial in trials if trial is not best), key=lambda trial: trial.error)
-    return polished(best.model, batch).replace(rivals=tuple(trial.model for trial in rivals))
+    return polished(best.model, batch).replace(rivals=tuple(trial.entrant for trial in rivals))

@@ -9,7 +9,6 @@ import pytest
 from scipy.stats import norm
 
 import gpssm_ppl as gp
-from gpssm_ppl.calibration.compare import default_backends
 from gpssm_ppl.calibration.methods import BUILT_IN
 from gpssm_ppl.fitting.baselines import BASELINES
 from gpssm_ppl.inference.registry import BACKENDS, Backend
@@ -18,7 +17,7 @@ from gpssm_ppl.numerics.progress import report
 MODEL = gp.GPSSM(state_dim=1, num_inducing=8)
 RUN = gp.simulate("kink", 120)
 TRAIN, TEST = RUN.data[:60], RUN.data[60:]
-TIMES = ["seconds", "forecast_seconds"]
+TIMES = ["seconds", "start_seconds", "forecast_seconds"]
 
 
 def cheaply(test=TEST, backends=("constant", "linear"), train=TRAIN, **options):
@@ -96,7 +95,8 @@ def test_no_forecast_looks_ahead():
     before, after = (
         cheaply(t, ["linear"], stride=1).scores["linear"] for t in (TEST, gp.Series(y))
     )
-    for name in ("mean", "upper_90", "stretch"):
+    np.testing.assert_array_equal(before.stretch[:26], after.stretch[:26])
+    for name in ("mean", "upper_90"):
         np.testing.assert_array_equal(getattr(before, name)[:26], getattr(after, name)[:26])
         assert (getattr(before, name)[26, 0] != getattr(after, name)[26, 0]).all()
 
@@ -138,8 +138,25 @@ def test_ctrl_c_keeps_what_had_finished_and_stops_the_rest(monkeypatch, request)
     assert stopped.wait(30)
 
 
-def test_default_backends_are_those_that_take_the_model():
-    assert default_backends(gp.GPSSM(kernel="matern32")) == ["frigola", "pgas"]
+def test_updates_learn_from_a_shift_and_never_from_a_forecasts_own_outcome():
+    y = TEST.y + 20 * (np.arange(60) >= 25)[:, None]
+    scores = cheaply(gp.Series(y), ["constant"], stride=1, update_every=10).scores["constant"]
+    seen = [np.vstack([TRAIN.y, y[: origin // 10 * 10]]).mean() for origin in range(57)]
+    np.testing.assert_allclose(scores.mean[:, 0, 0], seen)
+
+
+def test_the_joint_score_begins_at_the_first_steps_own(result):
+    first = result.by_horizon.xs(1, level="horizon")
+    np.testing.assert_allclose(first.joint_nll, first.nll, rtol=1e-9)
+
+
+def test_a_backends_seconds_include_its_start(result):
+    table = result.table
+    assert table.start_seconds["sample"] > 0 == table.start_seconds["constant"]
+    assert table.seconds["sample"] == result.fits["sample"].seconds + table.start_seconds["sample"]
+
+
+def test_the_command_line_knows_every_method():
     assert set(BUILT_IN) == {*BACKENDS, *BASELINES}
 
 
@@ -156,6 +173,8 @@ def test_default_backends_are_those_that_take_the_model():
         ({"horizon": 0}, "horizon"),
         ({"stride": 0}, "stride"),
         ({"seed": -1}, "seed"),
+        ({"update_every": 0}, "update_every"),
+        ({"update_every": 5, "continues": False}, "continue the training data"),
         ({"test": RUN.data[30:]}, "continues=False"),
         ({"test": [TEST, TEST]}, "continues=False"),
         ({"test": TEST.y}, "Series"),

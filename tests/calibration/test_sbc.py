@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from numpyro.infer import Predictive
 
 import gpssm_ppl as gp
 from gpssm_ppl.calibration.bands import band, counts_below, p_value
@@ -18,6 +19,8 @@ PRIORS = {
     "signal_sd": 1e-6,
     "lengthscale": dist.LogNormal(-2.0, 0.3),
     "process_noise": Q,
+    "mean_matrix": 0.5,
+    "mean_offset": 0.0,
     "observation_noise": dist.LogNormal(-1.0, 0.5),
 }
 MODEL = gp.GPSSM(1, 8, priors=PRIORS)
@@ -92,10 +95,23 @@ def test_ranks_thin_the_draws_and_break_ties_at_random():
 def test_an_exact_backend_passes_and_a_narrow_one_fails_on_the_states_alone(result):
     assert result.summary["passed"].tolist() == [True, False]
     passed = result.table.loc["<b>narrow", "passed"]
-    assert list(passed.index[~passed]) == ["x0[t=0]", "x0[t=2]", "x0[t=5]"]
-    assert list(passed.index[:2]) == ["observation_noise[y]", "lengthscale[x0,x0]"]
-    assert result.threshold == 0.05 / 8
-    assert "narrow fails on x0[t=0]" in repr(result)
+    assert list(passed.index[~passed]) == ["log_likelihood", "x0[t=0]", "x0[t=2]", "x0[t=5]"]
+    assert list(passed.index[:2]) == ["lengthscale[x0,x0]", "observation_noise[y]"]
+    assert result.threshold == 0.05 / 9
+    assert "narrow fails on log_likelihood, x0[t=0]" in repr(result)
+
+
+def test_a_backend_that_ignores_the_data_fails():
+    @jax.jit
+    def draws(model, batch, key):
+        return Predictive(model, num_samples=125)(key, batch, observe=False)
+
+    def deaf(model, data, key):
+        return gp.Posterior.from_samples(model, draws(*model.prepare(data), key))
+
+    gp.register_backend("exact", deaf, replace=True)
+    passed = run("exact", replicates=40).table.loc["exact", "passed"]
+    assert list(passed.index[~passed]) == ["log_likelihood"]
 
 
 def test_a_curve_leaves_its_band_exactly_where_the_table_says(result):

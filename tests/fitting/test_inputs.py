@@ -122,7 +122,7 @@ def settings():
     return dict(jax.config.values), np.geterr(), np.random.get_state()[1].tolist()
 
 before = settings()
-import test_inputs
+from fitting import test_inputs
 test_inputs.check_narrow_types()
 assert settings() == before
 assert jax.numpy.ones(1).dtype == np.float32
@@ -174,6 +174,12 @@ def test_a_changed_observation_moves_only_later_forecasts(method):
         (lambda fit: fit.states(UNSEEN, draws=0), "draws must be at least 1"),
         (lambda fit: fit.transition(np.zeros(10**6), 0, draws=10**5), "GB of memory"),
         (lambda fit: fit.rolling_forecasts(UNSEEN, [8], 1), "from 1 to 7"),
+        (lambda fit: fit.forecast(1, inputs=[0], recalibrate="yes"), "True, False or 'auto'"),
+        (lambda _: gp.fit(gp.GPSSM(), DATED, starts=0), "starts must be"),
+        (
+            lambda _: gp.fit(gp.GPSSM(input_lags=100), gp.Series(np.arange(120), np.eye(120, 50))),
+            "5,051 arguments",
+        ),
         (lambda _: gp.GPSSM(21), "state_dim must be at most 20"),
         (lambda _: gp.GPSSM(1, 501), "num_inducing must be at most 500"),
         (lambda _: gp.fit(gp.GPSSM(), DATED, "pgas", particles=0), "positive whole number"),
@@ -184,7 +190,7 @@ def test_a_changed_observation_moves_only_later_forecasts(method):
         ),
         (lambda _: gp.fit(gp.GPSSM(), DATED, "nuts", draws=3), "at least 8"),
         (lambda _: gp.fit(gp.GPSSM(), DATED, "nuts", target_accept=90), "between 0 and 1"),
-        (lambda _: gp.fit(gp.GPSSM(), DATED, "gibbs"), "Choose from: variational"),
+        (lambda _: gp.fit(gp.GPSSM(), DATED, "gibbs"), "Choose from: marginal"),
     ],
 )
 def test_limits_are_stated(call, cause):

@@ -1,5 +1,6 @@
 """Fit files keep everything, open years later, and fail with a clear message."""
 
+import json
 import pickle
 from dataclasses import fields, replace
 from pathlib import Path
@@ -161,6 +162,8 @@ def test_a_mean_function_must_be_passed_again(path):
     )
     with pytest.raises(ValueError, match="own mean function: pass it as mean="):
         gp.load(path)
+    with pytest.raises(ValueError, match="mean function is not the one"):
+        gp.load(path, mean=lambda x, u: 0.6 * x + u)
     with pytest.raises(ValueError, match="leave out mean="):
         reloaded(known_fit(DATA), path, mean=known_physics)
 
@@ -181,14 +184,14 @@ def test_a_path_under_home_is_read_where_it_was_written(tmp_path, monkeypatch):
 
 def flip_a_bit_of_the_states(path):
     with h5py.File(path) as file:
-        place = file["fit.posterior.states"].id.get_chunk_info(0).byte_offset
+        place = file["numbers"].id.get_chunk_info(0).byte_offset
     content = bytearray(path.read_bytes())
     content[place + 6] ^= 1
     path.write_bytes(content)
 
 
 def drop_the_states(path):
-    dataset = xr.load_dataset(path, engine="h5netcdf").drop_vars("fit.posterior.states")
+    dataset = xr.load_dataset(path, engine="h5netcdf").drop_vars("numbers")
     dataset.to_netcdf(path, engine="h5netcdf")
 
 
@@ -219,9 +222,33 @@ def test_absent_and_newer_files_are_refused(path):
         gp.load(path)
 
 
+SAVED = Path(__file__).parent.parent / "saved"
+THEN = json.loads((SAVED / "version_1" / "forecasts.json").read_text())
+
+
+@pytest.mark.parametrize("name", THEN)
+def test_every_methods_file_of_version_1_forecasts_as_it_did(name, path):
+    physics = {"mean": known_physics} if name == "frigola" else {}
+    fit = reloaded(gp.load(SAVED / "version_1" / f"{name}.nc", **physics), path, **physics)
+    np.testing.assert_array_equal(fit.states().mean(0), THEN[name]["states"])
+    assert {"posterior", "log_likelihood"} <= set(fit.to_arviz().children)
+    for method in ("sample", "moments"):
+        forecast = fit.forecast(3, inputs=[1.0, -1.0, 0.5], method=method, recalibrate=False)
+        mean, sd = map(np.array, THEN[name][method])
+        # A sampler's trajectories now start from particles, so they are other draws.
+        by_chance = 0.1 if method == "sample" and name in ("pgas", "nuts") else 1e-6
+        assert (abs(forecast.mean - mean) < by_chance * sd).all()
+        np.testing.assert_allclose(forecast.sd, sd, rtol=by_chance)
+
+
+def test_a_fit_of_version_1_can_be_updated():
+    fit = gp.load(SAVED / "version_1" / "variational.nc")
+    assert len(fit.update(gp.Series([0.3, 0.1], [0.5, -1.0])).data[0]) == 26
+
+
 def test_a_file_of_version_1_opens():
     """Users hold such files. If this fails, mend `load`, and never write the file anew."""
-    fit = gp.load(Path(__file__).parent.parent / "saved" / "version_1.nc")
+    fit = gp.load(SAVED / "version_1.nc")
     forecast = fit.forecast(2, inputs=[1.0, 0.0])
     np.testing.assert_allclose(forecast.mean[:, 0], [2.125, 2.0625], atol=0.01)
     assert list(forecast.index) == list(pd.date_range("2024-03-02", periods=2))

@@ -28,7 +28,7 @@ def setting(emission):
 
     def build():
         system = model.state_space(sites).given(sites, covs)
-        return system, [part.predict(GRID[:, None]) for part in system[1:]]
+        return system, [part.predict(GRID[:, None]) for part in system[1:3]]
 
     system, on_grid = jax.device_get(compiled(build)())
     return system, batch, np.array(on_grid)[..., 0]

@@ -10,10 +10,11 @@ from scipy.stats import multivariate_normal, norm
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import gaussian_filter
+from gpssm_ppl.inference.linearisation import linearise
 from gpssm_ppl.inference.variational import infer_states
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import collapse, path_evidence
-from gpssm_ppl.numerics.chain import Chain, colour_all, linearise
+from gpssm_ppl.numerics.chain import Chain, colour_all
 
 RULES = ["exact_moments", "bound_moments", "quadrature"]
 
@@ -209,6 +210,26 @@ def test_a_nonlinear_forecasts_density_is_that_of_its_own_draws(observation_nois
     pits = [forecast.pit(y) for y in np.quantile(forecast.samples, levels, axis=0)]
     # Chance alone moves the quantiles of 10,000 draws by up to about 0.02.
     assert np.abs(pits - levels[:, None, None]).max() < 0.025
+
+
+def test_the_joint_density_of_a_nonlinear_forecast_is_that_of_a_grid_filter():
+    run, grid = gp.simulate("kink", 90, observation_noise=0.5), np.linspace(-5, 3, 800)
+    model, batch = gp.GPSSM(1, 12).prepare(run.data)
+    sites = {"lengthscale": np.ones((1, 1)), "signal_sd": np.array([2.0])}
+    sites |= {"process_noise": np.array([0.05]), "observation_noise": np.array([0.5])}
+    sites |= fit_to_path(model, sites, batch, run.states)[1]
+    posterior = gp.Posterior.from_point(model, sites, run.states[None], smoother="particle")
+    mean, cov = model.state_space(sites).given(sites).transition.output(grid[:, None])
+    steps = norm.pdf(grid, mean, np.sqrt(cov[:, 0]))
+    belief, scores = norm.pdf(grid), []
+    for y in run.data.y[:, 0]:
+        belief = belief / belief.sum() * norm.pdf(y, grid, 0.5)
+        scores.append(np.log(belief.sum()))
+        belief = belief @ steps
+    fit, origins = gp.Fit("known", posterior, (run.data,), 0.0), range(20, 80, 5)
+    found = [f.joint_log_density[-1] for f in fit.rolling_forecasts(run.data, origins, 5)]
+    errors = np.array(found) - [sum(scores[origin : origin + 5]) for origin in origins]
+    assert np.abs(errors).mean() < 0.1  # nats for five values
 
 
 @jax.jit

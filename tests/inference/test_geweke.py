@@ -9,12 +9,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 
 import gpssm_ppl as gp
 from gpssm_ppl.inference import joint_move, pgas
+from gpssm_ppl.inference.step_sizes import step_sizes
 from gpssm_ppl.models.state_space import log_joint
 from gpssm_ppl.numerics.chain import Linearised
 from gpssm_ppl.numerics.linalg import diagonal
@@ -71,7 +73,7 @@ def iterate(model, batch, tunings, sites, random, fault):
 
 
 def as_draw(model, sites):
-    v = {name: sites[name] for name in model.binding.inducing}
+    v = {"v": sites["v"]}
     return joint_move.Draw(sites["x"], v, model.unconstrain(sites))
 
 
@@ -83,10 +85,10 @@ def statistics(model, batch, sites):
         x, v, free = as_draw(model, sites)
         system = model.state_space(sites).given(v)
         step = system.transition.output(jnp.hstack([jnp.roll(x, 1, 0), batch.drive]))
-        output = system.emission.output(x)
+        seen = batch._replace(y=sites["y"] * batch.observed)
         residuals = {
             "step": (x - step.mean) / diagonal(step.cov) ** 0.5 * ~batch.first[:, None],
-            "error": (sites["y"] - output.mean) / diagonal(output.cov) ** 0.5 * batch.observed,
+            "fit": jnp.arcsinh(system.log_likelihood(seen, x)),
             "x": x * batch.real[:, None],
         }
         values = residuals | free | v
@@ -104,9 +106,12 @@ def drifts(model, data, fault=0.0, chains=1500, rounds=12):
     sites = run_model(model, batch, {}, keys[0])
     first = statistics(model, batch, sites)
     draws = jax.device_get(jax.jit(jax.vmap(partial(as_draw, model)))(sites))
-    tunings = pgas.first_tunings(model, batch, jax.tree.map(lambda a: a.mean(0), draws.free))
+    free = jax.tree.map(lambda a: a.mean(0), draws.free)
+    typical = batch._replace(y=np.median(sites["y"], 0) * batch.observed)
+    steps = step_sizes(model, typical, free, draws.path[0])
+    tunings = pgas.first_tunings(steps, free)
     for key in keys[1:]:
-        random = pgas.randomness(rng, batch, draws, 4)
+        random = pgas.randomness(rng, steps.sites, batch, draws, 4)
         moved, stats = iterate(model, batch, tunings, sites, random, fault)
         last = statistics(model, batch, moved | {"y": sites["y"]})
         sites = run_model(model, batch, moved, key)
@@ -115,14 +120,35 @@ def drifts(model, data, fault=0.0, chains=1500, rounds=12):
     return scores, {name: np.mean(np.asarray(a)) for name, a in stats.items()}
 
 
-MODEL = gp.GPSSM(1, 5, priors=PRIORS)
+MODEL = gp.GPSSM(2, 4, priors=PRIORS)
 DATA = [gp.Series([0, 0, np.nan, 0, 0], [1, -1, 0.5, 0, 1]), gp.Series([0, 0, 0], [-1, 0.3, 0])]
 
 
-@pytest.mark.parametrize("model", [MODEL, gp.GPSSM(2, 4, priors=PRIORS)], ids=["seen", "hidden"])
-def test_pgas_leaves_the_joint_distribution_alone(model):
+def bent(x, u):
+    limit = numpyro.sample("limit", dist.LogNormal(-0.5, 0.3))
+    return numpyro.sample("keep", dist.Uniform(0.0, limit)) * jnp.tanh(x) + 0.3 * u
+
+
+OPEN = gp.GPSSM(
+    1,
+    4,
+    mean=bent,
+    likelihood="poisson",
+    feedthrough=True,
+    sequence_offsets=True,
+    priors={name: prior for name, prior in PRIORS.items() if name != "observation_noise"}
+    | {"feedthrough": dist.Normal(0.0, 0.3), "offset_spread": dist.LogNormal(-0.7, 0.3)},
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [(MODEL, 20), pytest.param(OPEN, 24, marks=pytest.mark.slow)],
+    ids=["a hidden state", "counts and the user's sites"],
+)
+def test_pgas_leaves_the_joint_distribution_alone(model, count):
     scores, rates = drifts(model, DATA)
-    assert len(scores) == 16
+    assert len(scores) == count
     assert all(abs(score) < LIMIT for score in scores.values()), scores
     # A sampler that stood still would pass too.
     for move in ("states_renewed", "hyper_acceptance", "joint_acceptance"):

@@ -1,8 +1,11 @@
 """The closed-form bound against NumPyro's Monte Carlo one, and the steps that climb it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import SVI, Trace_ELBO
@@ -23,7 +26,11 @@ def float64():
         yield
 
 
-def problem(emission, state_dim):
+def damped(x, u):
+    return 300 + numpyro.sample("keep", dist.Beta(2.0, 2.0)) * (x - 300) + u
+
+
+def problem(emission, state_dim, **settings):
     """Two outputs and an input far from unit scale, with gaps, in two sequences."""
     rng = np.random.default_rng(0)
     u = rng.normal(size=16)
@@ -34,13 +41,19 @@ def problem(emission, state_dim):
     y = y if emission == "linear" else y[:, :1]
     data = [gp.Series(y[rows], 5 + 9 * u[rows]) for rows in (slice(10), slice(10, None))]
     priors = {"lengthscale": dist.Gamma(2.0, 0.1)}
-    model = gp.GPSSM(state_dim, 4, emission=emission, priors=priors)
+    model = gp.GPSSM(state_dim, 4, emission=emission, priors=priors, **settings)
     return gp.bind(model, data, start=states), data
 
 
-@pytest.mark.parametrize(("emission", "state_dim"), [("linear", 2), ("gp", 1)])
-def test_the_closed_form_is_numpyros_monte_carlo_elbo(emission, state_dim):
-    model, data = problem(emission, state_dim)
+OPEN = {"mean": damped, "kernel": "matern52", "likelihood": "student_t", "sequence_offsets": True}
+
+
+@pytest.mark.parametrize(
+    ("emission", "state_dim", "settings"),
+    [("linear", 2, {}), ("gp", 1, {"feedthrough": True}), ("identity", 1, OPEN)],
+)
+def test_the_closed_form_is_numpyros_monte_carlo_elbo(emission, state_dim, settings):
+    model, data = problem(emission, state_dim, **settings)
     guide, rng = gp.GaussianMarkovGuide(model, data), np.random.default_rng(1)
     params = {name: a + 0.05 * rng.normal(size=a.shape) for name, a in guide.start.items()}
     for noise in ("process_noise", "observation_noise"):  # small ones make sampling imprecise
@@ -69,9 +82,18 @@ def test_svi_climbs_the_same_bound_with_either_loss():
     assert gains[1] == pytest.approx(gains[0], abs=1)
 
 
-def test_what_has_no_closed_form_is_refused():
-    with pytest.raises(ValueError, match="matern32"):
-        gp.GaussianMarkovGuide(gp.GPSSM(kernel="matern32"), gp.Series(np.arange(5)))
+def test_the_guide_factors_no_stack_of_matrices_at_once():
+    model, data = problem("linear", 2)
+    guide = gp.GaussianMarkovGuide(model, data)
+    loss = jax.grad(lambda params: Trace_ELBO().loss(jax.random.key(0), params, model, guide, data))
+    calls = re.findall(
+        r"@lapack_\w+.*-> \(?tensor<([\dx]+)xf64", jax.jit(loss).lower(guide.start).as_text()
+    )
+    assert calls
+    assert all(shape.count("x") == 1 for shape in calls)
+
+
+def test_the_closed_form_needs_its_own_guide():
     with pytest.raises(TypeError, match="GaussianMarkovGuide"):
         gp.ClosedFormELBO().loss(None, {}, gp.GPSSM(), lambda: None)
 

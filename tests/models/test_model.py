@@ -18,10 +18,11 @@ from scipy import stats
 from scipy.special import gamma, kv
 
 import gpssm_ppl as gp
+from gpssm_ppl.models.assembly import held_stable
 from gpssm_ppl.models.batch import Scaling, Units
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.models.state_space import Gaussian, collapse, log_joint, path_evidence
-from gpssm_ppl.starts.constants import scaled
+from gpssm_ppl.starts.signals import scaled
 
 INDUCING = 4
 CORRELATION = np.array([[1.0, 0.8], [0.8, 1.0]])
@@ -68,6 +69,10 @@ def example(rows, **choices):
         "x": rng.normal(*outputs, (rows, 2)),
         "f_residual": rng.normal(size=(rows, 2)),
     }
+    if model.mean == "linear":
+        scales = np.r_[outputs.scale, 3.0, 3.0]
+        values["mean_matrix"] = binding.mean.matrix * outputs.scale[:, None] / scales
+        values["mean_offset"] = outputs.restore(binding.mean.offset)
     if model.emission == "linear":
         values["emission_matrix"] = 0.3 * rng.normal(size=(2, 2))
         values["emission_offset"] = np.array([4.0, -2.0])
@@ -256,6 +261,7 @@ def test_gradients_are_finite_with_padding_gaps_and_coincident_points(kernel):
     model, batch = gp.GPSSM(1, INDUCING, kernel=kernel).prepare(sequences)
     inducing = np.array([0.0, 1e-8, 1.0, 1.0]).reshape(1, -1, 1)
     values = dict.fromkeys(("signal_sd", "process_noise", "observation_noise"), np.ones(1))
+    values |= {"mean_matrix": np.zeros((1, 1)), "mean_offset": np.zeros(1)}
     values |= {"lengthscale": np.ones((1, 1)), "v": rng.normal(size=(1, INDUCING))}
     values |= {"x": rng.choice([0.0, 1.0, 0.3], (64, 1)), "f_residual": rng.normal(size=(64, 1))}
 
@@ -288,6 +294,7 @@ def test_predictive_draws_follow_the_model_and_an_input_acts_one_step_later():
 def test_trace_and_condition():
     model, data, observed = gp.GPSSM(1, INDUCING), gp.Series([1.0, 2.0, 4.0]), {}
     chosen = {"process_noise": np.array([1e-9]), "signal_sd": np.array([1e-9])}
+    chosen |= {"mean_matrix": np.array([[0.5]]), "mean_offset": np.zeros(1)}
 
     @jax.jit
     def run(key):
@@ -298,7 +305,9 @@ def test_trace_and_condition():
         return trace["x"]["value"][:, 0], trace["y"]["value"]
 
     x, y = jax.device_get(run(jax.random.key(0)))
-    assert [name for name in observed if observed[name]] == ["signal_sd", "process_noise", "y"]
+    assert [name for name in observed if observed[name]] == [
+        *("signal_sd", "process_noise", "mean_matrix", "mean_offset", "y")
+    ]
     assert {"lengthscale", "observation_noise", "v", "f_residual", "x", "f"} < observed.keys()
     np.testing.assert_allclose(x[1:], 0.5 * x[:-1], atol=1e-7)
     np.testing.assert_array_equal(y, data.y)
@@ -323,13 +332,18 @@ def test_a_change_of_units_changes_the_density_by_its_jacobian_alone():
     y_factor, u_factor = np.array([1000.0, 0.01]), 50.0
     factors = dict.fromkeys(values, y_factor) | {"v": 1.0}
     factors["lengthscale"] = np.r_[y_factor, u_factor, u_factor]
+    factors["mean_matrix"] = y_factor[:, None] / factors["lengthscale"]
     converted = {name: value * factors[name] for name, value in values.items()}
     converted["x"] += 273.0
+    converted["mean_offset"] += 273.0
     other = gp.Series(series.y * y_factor + 273.0, series.u * u_factor - 40.0)
 
     densities = jax.jit(site_densities)
     before, after = (
-        densities(*scaled(gp.GPSSM(2, INDUCING, input_lags=1), [data]).prepare(data), sites)
+        densities(
+            *scaled(gp.GPSSM(2, INDUCING, input_lags=1, feedthrough=False), [data]).prepare(data),
+            sites,
+        )
         for data, sites in ((series, values), (other, converted))
     )
     counts = {name: np.ones_like(value) for name, value in values.items()}
@@ -360,6 +374,20 @@ def test_a_change_of_units_changes_the_density_by_its_jacobian_alone():
 def test_bad_choices_are_refused_by_name(choices, cause):
     with pytest.raises(ValueError, match=cause):
         jax.eval_shape(lambda: bool(gp.GPSSM(**choices).data_free(2).hyperparameters()))
+
+
+@pytest.mark.parametrize(
+    "block", [[[1.3, 0.4], [-0.5, 0.9]], [[1.0, 1.0], [0.0, 1.0]], [[0.5, 3.0], [0.0, -0.99]]]
+)
+def test_the_linear_mean_is_held_stable_and_otherwise_left_alone(block):
+    matrix = np.c_[block, [2.0, 3.0]]
+    held, radius = np.asarray(held_stable(matrix)), np.abs(np.linalg.eigvals(block)).max()
+    assert np.abs(np.linalg.eigvals(held[:, :2])).max() == pytest.approx(
+        min(radius, 0.998), abs=1e-3
+    )
+    np.testing.assert_array_equal(
+        held[:, 2 * (radius > 0.995) :], matrix[:, 2 * (radius > 0.995) :]
+    )
 
 
 def test_data_that_do_not_suit_the_binding_are_refused():

@@ -5,7 +5,8 @@ import pytest
 
 import gpssm_ppl as gp
 from gpssm_ppl.models.binding import Affine
-from gpssm_ppl.starts.constants import LARGEST_POLE, scaled, spread_points, stabilised
+from gpssm_ppl.starts.constants import LARGEST_POLE, spread_points, stabilised
+from gpssm_ppl.starts.signals import scaled
 from gpssm_ppl.starts.subspace import subspace_states
 
 pytestmark = pytest.mark.filterwarnings(

@@ -1,0 +1,44 @@
+"""`update`: learn from rows that continue a fit's data, from where the fit stands."""
+
+import time
+from dataclasses import replace
+
+from gpssm_ppl.data.limits import check_seed
+from gpssm_ppl.data.series import Data, Series, as_sequences
+from gpssm_ppl.fitting.arguments import with_columns_of
+from gpssm_ppl.fitting.result import Fit
+from gpssm_ppl.fitting.run import check_fit, fit_from
+from gpssm_ppl.numerics.runtime import in_float64
+
+
+def extended(data: tuple[Series, ...], new_rows: Data) -> list[Series]:
+    """Each training sequence, followed by any new rows that are its own."""
+    new = [with_columns_of(series, data[0]) for series in as_sequences(new_rows)]
+    names, given = [series.name for series in data], [series.name for series in new]
+    places = list(range(len(data)))
+    if None not in names + given and len(set(names)) == len(names):
+        if unknown := [name for name in given if name not in names]:
+            raise ValueError(f"The fit has no sequence {unknown[0]!r}. It has {names}.")
+        places = [names.index(name) for name in given]
+    elif len(new) != len(data):
+        raise ValueError(
+            f"The fit has {len(data)} sequences, so it needs new rows for each, or names on both "
+            f"sides. These are for {len(new)}."
+        )
+    whole = list(data)
+    for place, rows in zip(places, new, strict=True):
+        try:
+            whole[place] = whole[place].followed_by(rows)
+        except ValueError as error:
+            raise ValueError(f"{error} Give only the rows that the fit has not seen.") from None
+    return whole
+
+
+@in_float64
+def resumed(fit: Fit, sequences: list[Series], seed: int) -> Fit:
+    """The fit of longer sequences, from each member's end. Baselines are cheap, and start afresh."""
+    began = time.perf_counter()
+    check_fit(fit.model, sequences, fit.backend, check_seed(seed), fit.options)
+    models = [member.model for member in fit.members]
+    updated = fit_from(models, sequences, fit.backend, seed, fit.options)
+    return replace(updated, seconds=time.perf_counter() - began)
