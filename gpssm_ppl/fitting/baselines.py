@@ -56,7 +56,7 @@ def _shell(model: GPSSM, data: list[Series], **settings: Any) -> tuple[GPSSM, Tr
 def _filter_density(moving: dict, shell: GPSSM, sites: dict, batch: Batch) -> tuple[Array, dict]:
     values, log_prior = shell.constrain(shell.unconstrain(sites) | moving)
     system = shell.state_space(sites | values).given(sites)
-    return run_filter(system, batch).log_likelihood.sum() + log_prior, values
+    return run_filter(quadrature, system, batch).log_likelihood.sum() + log_prior, values
 
 
 def _posterior(

@@ -83,9 +83,10 @@ def bind(model: GPSSM, data: Data, *, start: Any = None) -> GPSSM:
         if len(start) != (rows := training.batch.length):
             raise ValueError(f"start has {len(start)} rows, but the data have {rows}.")
         return at_states(model, training, start)
-    entrants, training = proposals(model, training)
+    training, entrants, extra = proposals(model, training)
     if len(entrants) > 1:
-        return ranked(entrants, training.batch)
+        lead = ranked(entrants, training.batch)
+        return lead.replace(rivals=lead.rivals + extra)
     # A regression on the states gives a start for the GP and the noises, but for no other site.
     others = any(site.role in ("mean", "likelihood") for site in model.sites().values())
     plain = model.likelihood == "gaussian" and not others

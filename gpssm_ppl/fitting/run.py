@@ -20,7 +20,7 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.progress import within
 from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.starts.trials import starting_at_its_end
-from gpssm_ppl.starts.weights import weighed
+from gpssm_ppl.starts.weights import equally, weighed
 
 
 class ConvergenceWarning(UserWarning):
@@ -76,11 +76,16 @@ def fit(
 
 
 def fit_from(
-    models: Sequence[GPSSM], sequences: list[Series], backend: str, seed: int, options: dict
+    models: Sequence[GPSSM],
+    sequences: list[Series],
+    backend: str,
+    seed: int,
+    options: dict,
+    resumed: bool = False,
 ) -> Fit:
     """The pool of a backend's runs from these starts. One that fails is dropped, unless all do."""
     posteriors, errors = [], []
-    chosen = dict(method_named(backend).in_pools if len(models) > 1 else {}) | options
+    chosen = method_named(backend).defaults(len(models) > 1, resumed) | options
     for place, model in enumerate(models):
         key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
         try:
@@ -90,7 +95,7 @@ def fit_from(
             errors.append(error)
     if not posteriors:
         raise errors[0]
-    members, weights = weighed(posteriors, sequences)
+    members, weights = equally(posteriors) if resumed else weighed(posteriors, sequences)
     lead = members[0]
     if len(models) > 1:
         counts = {

@@ -40,5 +40,5 @@ def resumed(fit: Fit, sequences: list[Series], seed: int) -> Fit:
     began = time.perf_counter()
     check_fit(fit.model, sequences, fit.backend, check_seed(seed), fit.options)
     models = [member.model for member in fit.members]
-    updated = fit_from(models, sequences, fit.backend, seed, fit.options)
+    updated = fit_from(models, sequences, fit.backend, seed, fit.options, resumed=True)
     return replace(updated, seconds=time.perf_counter() - began)

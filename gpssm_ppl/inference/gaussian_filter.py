@@ -49,7 +49,7 @@ def _through(
     return Gaussian(mean, sandwich(slope, state.cov) + noise_cov), matmul(slope, state.cov)
 
 
-def _tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
+def tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """The function's slope and variance at the state's mean, which is exact if it is linear."""
     point = with_inputs(state.mean, drive)[None]
     mean, cov = (value[0] for value in part.output(point))
@@ -59,7 +59,7 @@ def _tangent(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian
 def quadrature(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """Moments by quadrature, for any kernel and mean."""
     if part.is_linear:
-        return _tangent(part, state, drive)
+        return tangent(part, state, drive)
     nodes, weights = map(jnp.asarray, normal_nodes(len(state.mean)))
     offsets = matvec(cholesky(state.cov), nodes)
     values, variance = part.predict(with_inputs(state.mean + offsets, drive))
@@ -87,7 +87,7 @@ def exact_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gau
 def bound_moments(part: Conditional, state: Gaussian, drive: Array) -> tuple[Gaussian, Array]:
     """Cundy's eqs. 4.13-4.18. They omit the uncertainty about f and the effect of its bends."""
     if part.is_linear:
-        return _tangent(part, state, drive)
+        return tangent(part, state, drive)
     if part.has_closed_form:
         slope, mean, _ = _matched(part, state, drive)
     else:

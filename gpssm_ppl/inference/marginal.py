@@ -12,7 +12,8 @@ quadrature. A tangent would be cheaper, but the climb then exploits what a tange
 1. Climb log p(y | v, θ) + log p(v, θ) - Σ_i γ_i log s_i by L-BFGS, in rounds. Each round begins
    with the Fisher information F of the prediction errors, as the shape of the Hessian. γ_i counts
    the entries of state i's v that the data determine, and its term stands in for their Occam
-   factor: without it, the amplitude s would grow so that v could shrink (MacKay 1992).
+   factor: without it, the amplitude s would grow so that v could shrink (MacKay 1992). On a short
+   series the climb stops early: its last gains fit one-step errors at the cost of long forecasts.
 2. Draw from p(y | v, θ) p(v, θ) by HMC with mass F + λ diag(F). Hidden states can be re-expressed
    along curved ridges, which Gaussian draws with covariance F⁻¹ would leave. λ adapts so that steps
    along those ridges are short enough, while steps across them stay long.
@@ -32,7 +33,14 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from gpssm_ppl.inference.driver import Problem, Progress
-from gpssm_ppl.inference.gaussian_filter import Filtered, quadrature, run_filter, smooth
+from gpssm_ppl.inference.gaussian_filter import (
+    Filtered,
+    Rule,
+    quadrature,
+    run_filter,
+    smooth,
+    tangent,
+)
 from gpssm_ppl.inference.posterior import Posterior, state_draws
 from gpssm_ppl.inference.starting import regressed_v
 from gpssm_ppl.models.batch import Batch
@@ -40,11 +48,20 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import observed_precision
 from gpssm_ppl.numerics.chain import Chain
 from gpssm_ppl.numerics.linalg import cholesky, diagonal, matvec, transpose
-from gpssm_ppl.numerics.optimise import Climb, Objective, begin, climb, flatten, unflatten
+from gpssm_ppl.numerics.optimise import (
+    Climb,
+    Objective,
+    begin,
+    climb,
+    flatten,
+    has_settled,
+    unflatten,
+)
 from gpssm_ppl.numerics.runtime import compiled
 
 ROUND = 25  # iterations of L-BFGS between two Fisher informations
-CLIMBING_DAMPING, FIRST_DAMPING = 0.01, 0.3  # λ
+CLIMBING_DAMPING, FIRST_DAMPING = 0.01, 1.0  # λ
+FEWEST_ROUNDS, MOST_ROUNDS, ROWS_A_ROUND = 2, 20, 250
 STEP_SIZE, ACCEPTANCE = 0.3, 0.7
 WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
 WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
@@ -53,19 +70,24 @@ WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
 class Options(NamedTuple):
     """The states integrated out by a Gaussian filter, and a short chain of HMC on the rest.
 
-    It has converged when a round of its climb gains less than `tolerance` nats for each parameter,
-    which fitting noise alone could give.
+    Its climb ends when a round gains less than `tolerance` nats for each parameter, which fitting
+    noise alone could give, or at `early_stop` iterations: by default a tenth of the rows, from 50
+    to 500. It has not converged if `max_iterations` comes first.
     """
 
     max_iterations: int = 1000
+    early_stop: int | None = None
     tolerance: float = 0.25
     warmup: int = 20
     draws: int = 100
     leapfrog_steps: int = 5
 
 
-# Members of a pool differ far more than the draws of one, so each needs few.
-POOLED = {"warmup": 6, "draws": 10, "leapfrog_steps": 4}
+def defaults(pooled: bool, resumed: bool) -> dict[str, int]:
+    """Members of a pool differ far more than the draws of one, and a resumed fit is nearly there."""
+    if resumed:
+        return {"early_stop": 10, "warmup": 2, "draws": 5 if pooled else 25, "leapfrog_steps": 3}
+    return {"warmup": 6, "draws": 10, "leapfrog_steps": 4} if pooled else {}
 
 
 class Position(NamedTuple):
@@ -93,13 +115,13 @@ def in_windows(batch: Batch) -> Windows:
     return Windows(rows, inside & (place >= 0))
 
 
-def _filtered(model: GPSSM, position: Position, rows: Batch) -> tuple[Filtered, Any]:
+def _filtered(rule: Rule, model: GPSSM, position: Position, rows: Batch) -> tuple[Filtered, Any]:
     """Of (window, time) rows."""
     system = model.state_space(model.constrain(position.free)[0]).given(position.v)
     if len(rows.y) == 1:  # XLA runs a plain loop much faster than a batch of one
-        filtered = run_filter(quadrature, system, rows.rows(0))
+        filtered = run_filter(rule, system, rows.rows(0))
         return jax.tree.map(lambda leaf: leaf[None], filtered), system
-    return jax.vmap(lambda window: run_filter(quadrature, system, window))(rows), system
+    return jax.vmap(lambda window: run_filter(rule, system, window))(rows), system
 
 
 def _log_prior(model: GPSSM, position: Position) -> Array:
@@ -109,7 +131,7 @@ def _log_prior(model: GPSSM, position: Position) -> Array:
 @compiled
 @jax.value_and_grad
 def _group_density(position: Position, model: GPSSM, group: Windows, share: float) -> Array:
-    each = _filtered(model, position, group.rows)[0].log_likelihood
+    each = _filtered(quadrature, model, position, group.rows)[0].log_likelihood
     return jnp.where(group.counted, each, 0.0).sum() + share * _log_prior(model, position)
 
 
@@ -120,9 +142,10 @@ def _information(position: Position, model: GPSSM, group: Windows, weight: float
     Under another likelihood than the Gaussian, the outer products of the rows' scores estimate it.
     """
     flat, unravel = ravel_pytree(position)
+    rule = tangent if model.state_dim > 2 else quadrature  # F is only a guide, and costs the most
 
     def factors(flat: Array) -> Array:
-        filtered, system = _filtered(model, unravel(flat), group.rows)
+        filtered, system = _filtered(rule, model, unravel(flat), group.rows)
         if system.likelihood:
             return filtered.log_likelihood * group.counted
         (mean, cov), seen = filtered.output, group.rows.observed & group.counted[..., None]
@@ -194,6 +217,7 @@ class State(NamedTuple):
     converged: bool = False
     chain: tuple[tuple[np.ndarray, float, np.ndarray], ...] | None = None  # with value and gradient
     acceptances: tuple[float, ...] = ()
+    gain: float = 0.0  # of its last round, if the climb was cut short
     damping: float = FIRST_DAMPING
     progress: Progress = Progress()
 
@@ -218,6 +242,8 @@ def _round(target: Target, flat: np.ndarray) -> tuple[Information, np.ndarray, C
 def init(rng: np.random.Generator, problem: Problem) -> State:
     model, batch, free = problem.model, problem.batch, problem.free
     assert model.start
+    if (most := problem.options.early_stop) is not None and (type(most) is not int or most < 1):
+        raise ValueError(f"marginal's early_stop must be a positive whole number, not {most!r}.")
     v = {site: model.start.sites[site] for site in model.binding.inducing if site not in free}
     if not any(map(np.any, v.values())):
         v = jax.device_get(regressed_v(model, free, batch, problem.chain.mean))
@@ -226,11 +252,13 @@ def init(rng: np.random.Generator, problem: Problem) -> State:
 
 
 def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
-    options = problem.options
-    return _climb(state, options) if state.chain is None else _draw(rng, state, options)
+    return _climb(state, problem) if state.chain is None else _draw(rng, state, problem.options)
 
 
-def _climb(state: State, options: Options) -> State:
+def _climb(state: State, problem: Problem) -> State:
+    options, rows = problem.options, problem.batch.length
+    rounds = np.clip(rows // ROWS_A_ROUND, FEWEST_ROUNDS, MOST_ROUNDS)
+
     def precondition(_: Any, __: Any, vector: np.ndarray) -> np.ndarray:
         return state.information.solve(vector, CLIMBING_DAMPING)
 
@@ -239,12 +267,18 @@ def _climb(state: State, options: Options) -> State:
     trace = (*state.trace, now.extra)
     progress = Progress(f"iteration {len(trace)}, log density {now.extra:.1f}")
     state = state._replace(climb=now, trace=trace, progress=progress)
-    spent, ended = len(trace) >= options.max_iterations, now.converged or len(now.trace) > ROUND
-    converged = bool(ended and now.trace[-1] - now.trace[0] < tolerance)
-    if converged or spent:
-        # A round that gained little has moved little, so its information serves the chain too.
+    early = len(trace) >= (options.early_stop or rounds * ROUND)
+    ended = now.converged or len(now.trace) > ROUND
+    gain = now.trace[-1] - now.trace[0]
+    # γ changes between rounds, so one can win back what the last gave up: judge the density too.
+    settled = ended and (gain < tolerance or has_settled(trace, tolerance, 2 * ROUND))
+    if settled or spent:
         chain = ((now.position, now.extra, now.gradient + state.occam),)
-        return state._replace(converged=converged, chain=chain)
+        information = state.information if settled else target.information(now.position)
+        converged = bool(settled or options.max_iterations is None)
+        return state._replace(
+            converged=converged, chain=chain, information=information, gain=0.0 if settled else gain
+        )
     return (
         State(target, *_round(target, now.position), trace, progress=progress) if ended else state
     )
@@ -295,6 +329,7 @@ def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterio
     ]
     sites, paths = jax.tree.map(lambda *leaves: np.stack(leaves)[None], *jax.device_get(draws))
     log_scale = (problem.batch.observed * np.log(problem.model.output_units.scale)).sum()
+    cut = "its climb ended early, by design" if state.converged else "its iterations ran out"
     acceptances = np.array(state.acceptances[kept])
     return Posterior(
         problem.model,
@@ -303,7 +338,12 @@ def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterio
         converged=state.converged,
         iterations=len(state.trace),
         objective_trace=np.array(state.trace) - log_scale,
-        diagnostics={"acceptance": float(acceptances.mean()), "damping": float(state.damping)},
+        diagnostics={"acceptance": float(acceptances.mean()), "damping": float(state.damping)}
+        | (
+            {"stopped": f"{cut}, with its last round gaining {state.gain:.0f} nats"}
+            if state.gain
+            else {}
+        ),
         sample_stats={
             "lp": np.array([[value - log_scale for _, value, _ in state.chain[kept]]]),
             "acceptance_rate": acceptances[None],

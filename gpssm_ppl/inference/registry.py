@@ -15,7 +15,8 @@ class Backend(NamedTuple):
 
     run: Callable[..., Posterior]
     pools: bool = False  # whether it runs from every start unless told otherwise
-    in_pools: Mapping[str, Any] = {}  # the defaults that differ when it runs from several
+    # Those that differ when it runs from several starts, or goes on from an earlier fit.
+    defaults: Callable[[bool, bool], dict[str, Any]] = lambda pooled, resumed: {}
     at_least: Mapping[str, int] = {}  # for options where being positive is not enough
 
     @property
@@ -47,7 +48,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "marginal": Backend(as_function(marginal), pools=True, in_pools=marginal.POOLED),
+    "marginal": Backend(as_function(marginal), pools=True, defaults=marginal.defaults),
     "variational": Backend(as_function(variational), pools=True),
     "frigola": Backend(as_function(frigola), pools=True, at_least={"particles": 2}),
     "gpil": Backend(as_function(gpil), pools=True),

@@ -15,6 +15,8 @@ import numpy as np
 
 from gpssm_ppl.data.series import Series
 
+ROUNDING = 1e-12  # an input that varies by less than this share of its size is constant
+
 
 class Units(NamedTuple):
     """value = center + scale × standardised value."""
@@ -73,6 +75,10 @@ def lagged(inputs: np.ndarray, lags: int) -> np.ndarray:
 def make_batch(sequences: Sequence[Series], outputs: Units, inputs: Units, lags: int) -> Batch:
     y = outputs.standardise(np.concatenate([series.y for series in sequences]))
     u = [inputs.standardise(series.u) for series in sequences]
+    # What differs from the centre only by rounding must not look like movement to a regression.
+    u = [
+        rows * (np.abs(rows) * inputs.scale > ROUNDING * np.abs(inputs.center)) + 0.0 for rows in u
+    ]
     return Batch(
         y=np.nan_to_num(y),
         observed=~np.isnan(y),

@@ -7,10 +7,10 @@ which output j depends on s_j alone. Under a belief s ~ N(m, V), three things ar
     Z = E p(y | s)                    for filters and forecast densities;
     the moments of N(s) p(y | s) / Z  for Gaussian filters and proposals.
 
-Either factor of that product may be much the narrower. So half of its nodes follow the belief and
-half the belief times a Gaussian at the likelihood's peak, and each is weighted by the mixture of
-the two (Veach and Guibas 1995). The moments are returned as the Gaussian observation that would
-give them, as in expectation propagation (Minka 2001).
+Either factor of that product may be much the narrower, and a heavy tail keeps both in play. So it is
+summed by the trapezoid rule in t, where s = c + w sinh t: nodes are dense about the Gaussian
+approximation N(c, w²) of the product, and thin out to the ends of the belief. The moments are
+returned as the Gaussian observation that would give them, as in expectation propagation (Minka 2001).
 """
 
 from collections.abc import Callable, Mapping
@@ -27,7 +27,8 @@ from numpyro.distributions import Distribution
 from gpssm_ppl.models.batch import Units
 from gpssm_ppl.numerics.quadrature import gauss_hermite
 
-NODES = 16
+NODES, TILTED_NODES = 16, 32
+REACH = 6.0  # in standard deviations
 VAGUE = 3.0  # the sd of the standardised signal's prior, which gives a count of zero a peak
 LEAST_GAIN = 1e-3  # the share of the belief's variance that an observation removes, at least
 
@@ -145,14 +146,23 @@ class Likelihood:
         self, mean: Array, variance: Array, y: Array, observed: Array, peak: StandIn
     ) -> tuple[Array, StandIn]:
         """log Z, and the observation that turns the belief into the product's mean and variance."""
-        nodes, weights = (a.reshape(-1, *[1] * mean.ndim) for a in gauss_hermite(NODES))
         variance = variance + 1e-14
+
+        def log_product(signals: Array) -> Array:
+            return self.log_prob(signals, y, observed) + _log_normal(signals, mean, variance)
+
         gain = variance / (variance + peak.variance)
-        both = mean + gain * (peak.target - mean), gain * peak.variance
-        signals = jnp.concatenate([m + jnp.sqrt(v) * nodes for m, v in ((mean, variance), both)])
-        belief = _log_normal(signals, mean, variance)
-        terms = self.log_prob(signals, y, observed) + np.log(np.concatenate([weights, weights]))
-        terms -= jax.nn.softplus(_log_normal(signals, *both) - belief)
+        near, sd = mean + gain * (peak.target - mean), jnp.sqrt(variance)
+        # A gross outlier leaves the belief as it was, with next to no mass at the likelihood's peak.
+        outlier = jnp.subtract(*log_product(jnp.stack([mean, near]))) > 10
+        centre = jnp.where(outlier, mean, near)
+        width = jnp.where(outlier, sd, jnp.sqrt(gain * peak.variance))
+        low = jnp.arcsinh(jnp.minimum((mean - REACH * sd - centre) / width, -REACH))
+        high = jnp.arcsinh(jnp.maximum((mean + REACH * sd - centre) / width, REACH))
+        growth = jnp.exp(jnp.linspace(low, high, TILTED_NODES))
+        signals = centre + width * (growth - 1 / growth) / 2
+        spacing = width * (growth + 1 / growth) / 2 * (high - low) / (TILTED_NODES - 1)
+        terms = log_product(signals) + jnp.log(spacing)
         log_z = jax.nn.logsumexp(terms, 0)
         shares = jnp.exp(terms - log_z)
         shift = (shares * (signals - mean)).sum(0)

@@ -109,7 +109,7 @@ def _built_in(model: "GPSSM") -> dict[str, Hyperparameter]:
     if model.likelihood in ("gaussian", "student_t", "lognormal"):
         add("observation_noise", "noise", "output", *positive(y, 0.1, 1.5))
     if model.likelihood == "student_t":  # above 2, so that forecasts have a variance
-        freedom = dist.TransformedDistribution(dist.LogNormal(1.0, 1.0), _ABOVE_TWO)
+        freedom = dist.Pareto(2.0, 1.0)
         add("degrees_of_freedom", "likelihood", "output", freedom, Units(0.0, jnp.ones_like(y)))
     if model.likelihood == "negative_binomial":
         add("concentration", "likelihood", "output", *positive(jnp.ones_like(y), 10.0, 1.5))
@@ -144,9 +144,6 @@ def _built_in(model: "GPSSM") -> dict[str, Hyperparameter]:
             )
         )
     return sites
-
-
-_ABOVE_TWO = AffineTransform(2.0, 1.0, domain=constraints.positive)
 
 
 def _users(code: Traced) -> dict[str, Hyperparameter]:

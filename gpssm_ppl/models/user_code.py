@@ -62,6 +62,11 @@ def _frozen(function: Callable, *examples: Any) -> tuple[Callable, str]:
     return lambda *arguments: tree.unflatten(flat(*jax.tree.leaves(arguments))), text
 
 
+def _at_once(function: Callable, examples: list[np.ndarray]) -> Callable:
+    """Compiled so that it gives numbers, even when the model is called inside compiled code."""
+    return jax.jit(function).lower(*examples).compile()
+
+
 class Traced:
     """`function` of vectors with these `sizes`, called as `traced(values, *vectors)`."""
 
@@ -97,7 +102,8 @@ class Traced:
         return {name: values.get(name, units.center) for name, units in self.sites.items()}
 
     def _run(self, values: Mapping[str, Any], *vectors: Any) -> tuple[Any, dict]:
-        with handlers.block(), _Sites(self.role, lambda name, _: values[name]) as sites:
+        sites = _Sites(self.role, lambda name, _: values[name])
+        with handlers.block(), sites:
             return self.function(*vectors), sites.priors
 
     def _find_sites(self, vectors: list[np.ndarray]) -> None:
@@ -121,18 +127,20 @@ class Traced:
 
         order: list[str] = []
         try:
-            found = jax.device_get(jax.jit(typical)(*vectors))
+            found = jax.eval_shape(typical, *vectors)
         except jax.errors.JAXTypeError as error:
             raise ValueError(
                 f"{self.role} must be written with jax.numpy, and with jnp.where in place of `if`: "
                 f"{str(error).splitlines()[0]}"
             ) from error
+        if found:
+            found = jax.device_get(_at_once(typical, vectors)(*vectors))
         self.sites = {name: found[name] for name in order}
 
     def _check_priors(self, vectors: list[np.ndarray]) -> None:
         if not self.sites:
             return
-        leaves = jax.jit(lambda *vectors: jax.tree.leaves(self._priors(self._own({}), *vectors)))
+        leaves = _at_once(lambda *at: jax.tree.leaves(self._priors(self._own({}), *at)), vectors)
         others = [np.linspace(0.3, 0.7, len(vector)) for vector in vectors]
         if not all(map(np.array_equal, leaves(*vectors), leaves(*others))):
             raise ValueError(

@@ -12,11 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from gpssm_ppl.data.series import Series
-from gpssm_ppl.models.batch import Batch
+from gpssm_ppl.models.batch import ROUNDING, Batch
 from gpssm_ppl.models.sites import MEAN_SD
 from gpssm_ppl.models.state_space import StateSpace
-
-ROUNDING = 1e-9  # an input that varies by less than this share of its size is constant
 
 
 class ExtrapolationWarning(UserWarning):

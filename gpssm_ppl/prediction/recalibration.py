@@ -28,6 +28,7 @@ NEAR = 0.6  # the width, in the logarithm of the step, over which errors are sha
 TESTED_STEPS, MEMORIES = (1, 3, 8, 20), (HALF_LIFE / 2, 4 * HALF_LIFE)
 CHANCE, CAP = 2e-3, 4.0  # of each test; in standard deviations
 LONGEST = {"auto": 30, True: 100}  # backtests. Later steps are stretched like the last
+FEW = 5  # independent errors, which are no ground for narrowing
 FEWEST_BACKTESTS = 10
 WARM_UP = 5  # rows that only find the state
 Z = ndtri(0.95)
@@ -87,7 +88,8 @@ class Record:
                 continue
             level = min(0.9 * (1 + caution / count), 0.98)
             found = np.quantile(self.sizes, level, weights=weights, method="inverted_cdf")
-            factors[place] = max(found, min(found * np.sqrt(count / chdtri(count, 0.9)), 1.0))
+            at_most = found * np.sqrt(count / chdtri(count, 0.9)) if count > FEW else 1.0
+            factors[place] = max(found, min(at_most, 1.0))
         return np.maximum(factors, 0.05)
 
 

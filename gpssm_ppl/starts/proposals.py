@@ -1,5 +1,7 @@
 """The starts that are worth trying, each as the model settled at one path of states."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpssm_ppl.inference.starting import start_path
@@ -14,6 +16,8 @@ from gpssm_ppl.starts.subspace import most_lags, principal_components, subspace_
 from gpssm_ppl.starts.trials import step_error
 
 SUBSPACE_LAGS = (10, 5)
+LONG_LAGS = 30  # enough to see a daily or a yearly season
+NEXT_TO_NOTHING = np.array([1e-4, 0.1])  # a prior on signal_sd that leaves the linear mean alone
 SHORTER = 0.3
 TRIAL_ROWS = 1024  # starts are tried on a stretch of a longer series
 
@@ -80,21 +84,43 @@ def _wiggly(model: GPSSM) -> GPSSM:
     return model.replace(start=model.start._replace(sites=model.start.sites | short))
 
 
-def proposals(model: GPSSM, training: Training) -> tuple[list[GPSSM], Training]:
-    """The starts in order of preference, and the rows that they are for."""
+def _linear(model: GPSSM) -> GPSSM:
+    """With its GP switched off. It cannot overfit as the others can."""
+    assert model.start
+    quiet = {"signal_sd": NEXT_TO_NOTHING[0] * model.binding.scaling.x.scale}
+    start = model.start._replace(sites=model.start.sites | quiet)
+    return model.with_constants(amplitude=NEXT_TO_NOTHING).replace(start=start)
+
+
+class Proposals(NamedTuple):
+    rows: Training  # that they are for
+    leads: list[GPSSM]  # those that may lead, in order of preference
+    others: tuple[GPSSM, ...] = ()
+
+
+def proposals(model: GPSSM, training: Training) -> Proposals:
     if callable(model.mean) or _fixed_readout(model):
-        return [at_states(model, training, _states_with_meaning(model, training))], training
-    candidates = linear_states(model, training.signals)
-    if len(candidates) == 1 and model.state_dim + training.batch.drive.shape[1] <= 2:
+        return Proposals(
+            training, [at_states(model, training, _states_with_meaning(model, training))]
+        )
+    signals, batch = training.signals, training.batch
+    candidates = linear_states(model, signals)
+    if len(candidates) == 1 and model.state_dim + batch.drive.shape[1] <= 2:
         # Nothing is hidden, and Z covers a plane, so only the lengthscales are in question.
         plain = settled(model, training, candidates[0])
-        short, batch = _wiggly(plain), training.batch
-        return [
-            short if 2 * step_error(short, batch) < step_error(plain, batch) else plain
-        ], training
-    stretch = _busiest_stretch(training.signals)
+        short = _wiggly(plain)
+        better = 2 * step_error(short, batch) < step_error(plain, batch)
+        return Proposals(training, [short if better else plain])
+    stretch = _busiest_stretch(signals)
     rows, linear = training.stretch(stretch), [states[stretch] for states in candidates]
     report("training starts on long forecasts")
-    paths = [shot_states(rows.signals, states) for states in linear] + linear[:2]
-    entrants = [settled(model, rows, states) for states in paths]
-    return [*entrants, _wiggly(entrants[len(linear)])], rows
+    paths = [shot_states(rows.signals, states) for states in linear]
+    delay, *subspace = (settled(model, rows, states) for states in linear[:2])
+    bases = subspace or [delay]
+    leads = [*(settled(model, rows, states) for states in paths), *bases, _wiggly(delay)]
+    if len(candidates) > 1 and (lags := min(LONG_LAGS, most_lags(signals))) > max(SUBSPACE_LAGS):
+        states = subspace_states(signals, model.state_dim, lags, reads_states(model))
+        bases.append(settled(model, rows, states[stretch]))
+    # A prior of the user's on the amplitude is not to be set aside.
+    switchable = model.mean == "linear" and "signal_sd" not in model.priors
+    return Proposals(rows, leads, tuple(map(_linear, bases if switchable else [])))

@@ -155,7 +155,7 @@ def test_a_preconditioner_removes_bad_conditioning():
 
     plain, helped = (
         maximise(bowl, np.zeros(50), guess, max_iterations=30, tolerance=0.0).position
-        for guess in (None, lambda _, gradient: gradient / curvature)
+        for guess in (None, lambda _, __, gradient: gradient / curvature)
     )
     np.testing.assert_allclose(helped, top, atol=1e-6)
     assert abs(plain - top).max() > 0.1

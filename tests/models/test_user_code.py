@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
+from numpyro.infer import Predictive
 from numpyro.infer.util import log_density
 from scipy import stats
 
@@ -77,6 +78,16 @@ def test_conditioning_fixes_a_site(handler):
     fixed = {"limit": 2.0, "process_noise": 0.1}
     sites = as_model(handler(gp.GPSSM(mean=nested), data=fixed)).data_free().sites()
     assert {name for name, site in sites.items() if not site.is_free} == set(fixed)
+
+
+def test_the_model_runs_inside_a_compiled_program_of_the_users_own():
+    def program():
+        keep = numpyro.sample("keep", dist.Uniform(0.4, 0.6))
+        gp.GPSSM(1, 4, mean=lambda x, u: keep * x)(DATA, observe=False)
+
+    for model, options in ((program, {}), (gp.GPSSM(1, 4, mean=nested), {"length": 6})):
+        draws = jax.jit(lambda key, m=model, o=options: Predictive(m, num_samples=2)(key, **o))
+        assert draws(jax.random.key(0))["y"].shape == (2, 6, 1)
 
 
 class Preset(gp.GPSSM):

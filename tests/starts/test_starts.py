@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpssm_ppl as gp
+from gpssm_ppl.inference.registry import BACKENDS, Backend
 from gpssm_ppl.models.binding import Affine
 from gpssm_ppl.starts.constants import LARGEST_POLE, spread_points, stabilised
 from gpssm_ppl.starts.signals import scaled
@@ -105,3 +106,59 @@ def test_an_integrator_is_followed_beyond_its_training_range():
     data = gp.Series(np.r_[0, np.cumsum(u[:-1])] + 0.05 * rng.standard_normal(120), u)
     fit = gp.fit(gp.GPSSM(1, 8), data[:60], "variational")
     assert free_run_error(fit, data, 60) < 0.15 * 60
+
+
+@pytest.fixture(scope="module")
+def pooled():
+    return gp.fit(MODEL, oscillator(300)[0][:180])
+
+
+def test_the_default_fit_forecasts_from_the_mixture_of_its_members(pooled, tmp_path):
+    data, members = oscillator(300)[0], pooled.members
+    assert (pooled.backend, len(members) > 1, sum(pooled.weights)) == ("marginal", True, 1)
+    np.testing.assert_array_equal(pooled.states(), members[0].states())
+    whole, *parts = (
+        fit.forecast(20, inputs=data.u[180:200], recalibrate=False) for fit in (pooled, *members)
+    )
+    means, squares = (
+        np.array([f(part) for part in parts]) for f in (lambda p: p.mean, lambda p: p.sd**2)
+    )
+    assert (abs(whole.mean - means.mean(0)) < 0.2 * whole.sd).all()
+    np.testing.assert_allclose(whole.sd**2, squares.mean(0) + means.var(0), rtol=0.25)
+    pooled.save(tmp_path / "pool.nc")
+    again = gp.load(tmp_path / "pool.nc").forecast(20, inputs=data.u[180:200], recalibrate=False)
+    np.testing.assert_array_equal(again.samples, whole.samples)
+
+
+def test_a_start_that_fails_is_dropped_and_counted(monkeypatch):
+    calls = []
+
+    def fragile(model, data, key):
+        calls.append(model)
+        if len(calls) == 1:
+            raise FloatingPointError("overflow")
+        return BACKENDS["variational"].run(model, data, key, max_iterations=30)
+
+    monkeypatch.setitem(BACKENDS, "fragile", Backend(fragile))
+    fit = gp.fit(MODEL, oscillator(190)[0], "fragile", starts=3)
+    assert (fit.diagnostics["starts"], fit.diagnostics["starts_failed"]) == (3, 1)
+    assert "of 3 starts; 1 failed" in repr(fit)
+
+
+def test_an_update_learns_and_leaves_the_old_fit_alone(pooled):
+    data = oscillator(300)[0]
+    before = pooled.posterior.sites["v"].copy()
+    later = pooled.update(data[180:190])
+    assert (len(later.data[0]), len(pooled.data[0]), later.weights) == (190, 180, pooled.weights)
+    assert later.states().shape[1] == 190
+    np.testing.assert_array_equal(pooled.posterior.sites["v"], before)
+    assert free_run_error(later, data, 190) < 0.25 * data.y.std()
+    with pytest.raises(ValueError, match="rows that the fit has not seen"):
+        later.update(data[185:200])
+
+
+def test_a_refit_begins_where_the_fit_ended():
+    data = gp.simulate("sinusoid", 190).data
+    fit = gp.fit(gp.GPSSM(1, 20), data, "variational")
+    again = gp.fit(fit.model, data[:185], "variational", max_iterations=1)
+    assert again.objective_trace[0] > fit.objective_trace[-1] - 0.1 * 190
