@@ -13,6 +13,7 @@ OBSERVATION_NOISES = [0.09, 0.28, 0.89]  # variances of about 0.008, 0.08 and 0.
 LENGTHS = [60, 240]
 # The samplers get far less than their default budgets, so that the grid takes minutes.
 OPTIONS = {
+    "marginal": {},
     "variational": {},
     "frigola": {},
     "gpil": {},

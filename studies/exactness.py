@@ -9,7 +9,7 @@ import numpy as np
 import gpssm_ppl as gp
 from studies import common
 
-METHODS = ("variational", "frigola", "gpil", "pgas")
+METHODS = ("marginal", "variational", "frigola", "gpil", "pgas")
 COUNTS = {"kink": (5, 10, 20, 40, 80), "bouc_wen": (5, 10, 20, 40)}
 # Four-state pgas does not mix in a study's time, so the bound's posterior stands in for it.
 PROBLEMS = {"kink": (1, 300, "pgas"), "bouc_wen": (4, 380, "variational")}

@@ -11,7 +11,7 @@ from scipy.stats import norm
 import gpssm_ppl as gp
 from studies import common
 
-METHODS = ("variational", "frigola", "gpil", "pgas")
+METHODS = ("marginal", "variational", "frigola", "gpil", "pgas")
 VARIANCES = (0.008, 0.08, 0.8)  # of the observation noise
 MIXING = ("r_hat", "ess_bulk_process_noise", "ess_bulk_observation_noise")
 

@@ -1,9 +1,11 @@
 """Every method on measured input-output records, with four states and default settings.
 
-`benchmarks` trains on the first half of six standard records. `official` uses three records that
-come with their own test sets.
+`benchmarks` trains on the first half of six standard records, and `updates` goes on learning
+through the second. `ablation` takes the default fit's pool apart. `official` uses three records
+that come with their own test sets.
 """
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,24 +13,19 @@ import numpy as np
 import pandas as pd
 
 import gpssm_ppl as gp
-from studies import common
+from gpssm_ppl.calibration.holdout import plan_holdout
+from gpssm_ppl.calibration.scores import score_forecasts
+from studies import arx, common
 
-# Rolling RMSE of a linear ARX model with its order chosen by BIC, in training standard deviations.
-ARX = {
-    "actuator": 0.598,
-    "ballbeam": 0.217,
-    "drive": 1.063,
-    "dryer": 0.130,
-    "gas_furnace": 0.263,
-    "flutter": 0.469,
-}
+RECORDS = ("actuator", "ballbeam", "drive", "dryer", "gas_furnace", "flutter")
 # Training file and rows, test file, and the test outputs that may be used to find the state.
 OFFICIAL = {
     "tanks": ("tanks_train", slice(None), "tanks_test", 50),
     "bouc_wen": ("boucwen_train", slice(8192, 16384), "boucwen_test_multisine", 0),
     "silverbox": ("silverbox_train", slice(16384), "silverbox_test_multisine", 50),
 }
-METHODS = ("variational", "frigola", "gpil", "pgas", "linear", "gp-narx", "constant")
+METHODS = ("marginal", "variational", "frigola", "gpil", "pgas", "linear", "gp-narx", "constant")
+HORIZON, STRIDE, UPDATE_EVERY = 30, 5, 50
 DRAWS = 250  # a forecast; the default 1,000 changes only the Monte Carlo error
 
 
@@ -47,7 +44,9 @@ def halves(folder: str | None, record: str) -> tuple[gp.GPSSM, gp.Series, gp.Ser
 
 
 def free_run(fit: gp.Fit, history: gp.Series, future: gp.Series, seed: int) -> dict[str, float]:
-    forecast = fit.forecast(len(future), history, future.u, draws=DRAWS, seed=seed)
+    forecast = fit.forecast(
+        len(future), history, future.u, draws=DRAWS, seed=seed, recalibrate=False
+    )
     training = fit.data[0].y
     return {
         "free_run_rmse": np.sqrt(np.mean((forecast.mean - future.y) ** 2)),
@@ -55,21 +54,54 @@ def free_run(fit: gp.Fit, history: gp.Series, future: gp.Series, seed: int) -> d
     }
 
 
-def benchmark(folder: str | None, record: str, method: str, seed: int) -> dict:
-    model, train, test = halves(folder, record)
-    result = gp.compare(
-        model, train, test, [method], seed=seed, baselines=False, stride=5, draws=DRAWS, threads=1
-    )
-    fit, scores = result.fits[method], result.table.loc[method]
-    after_16 = free_run(fit, train.followed_by(test[:16]), test[16:], seed)
-    return free_run(fit, train, test, seed) | {
-        "free_run_rmse_after_16": after_16["free_run_rmse"],
-        "rolling_rmse": scores["rmse"] / train.y.std(),
-        "coverage_90": scores["coverage_90"],
-        "coverage_90_recalibrated": scores["coverage_90_recalibrated"],
-        "converged": fit.converged,
-        "seconds": fit.seconds,
+def rolling(fit: gp.Fit, test: gp.Series, seed: int, learning: bool = False) -> dict[str, float]:
+    """Scores from every fifth origin, as ratios to those of an ARX model that is never refitted."""
+    (train,), settings = fit.data, {"draws": DRAWS, "seed": seed, "joint": False}
+    holdout, forecasts = plan_holdout([train], [test], HORIZON, STRIDE, continues=True), []
+    ((data, origins),) = holdout.stretches
+    block = UPDATE_EVERY if learning else len(test)
+    for begin in range(len(train), origins[-1] + 1, block):
+        if begin > len(train):
+            fit = fit.update(data[begin - block : begin], seed=seed)
+        chosen = origins[(begin <= origins) & (origins < begin + block)]
+        forecasts += fit.rolling_forecasts(data, chosen, HORIZON, **settings)
+    means = {n: np.mean(a) for n, a in score_forecasts(forecasts, holdout).pointwise().items()}
+    yardstick = arx.scores(data, len(train), origins, HORIZON)
+    return {
+        "arx_crps": yardstick["crps"],
+        "rmse_over_arx": means["rmse"] ** 0.5 / yardstick["rmse"],
+        "raw_crps_over_arx": means["crps"] / yardstick["crps"],
+        "crps_over_arx": means["crps_recalibrated"] / yardstick["crps"],
+        "raw_coverage": means["coverage_90"],
+        "coverage": means["coverage_90_recalibrated"],
     }
+
+
+def pools_within(fit: gp.Fit) -> dict[str, gp.Fit]:
+    members = [member.posterior for member in fit.members]
+    bent = [member for member in members if member.model.binding.amplitude[0] > 0.01] or members
+    pools = {"the lead alone": members[:1], "no linear members": bent}
+    return {
+        name: replace(fit, posterior=lead, others=others, weights=(1 / count,) * count)
+        for name, (lead, *others) in pools.items()
+        for count in [1 + len(others)]
+    }
+
+
+def benchmark(folder: str | None, record: str, method: str, seed: int, parts: tuple) -> list[dict]:
+    model, train, test = halves(folder, record)
+    fit = gp.fit(model, train, method, seed=seed)
+    status = {"converged": fit.converged, "seconds": fit.seconds, "members": len(fit.weights)}
+    rows = [{"variant": "default"} | rolling(fit, test, seed) | free_run(fit, train, test, seed)]
+    if "ablation" in parts and method == "marginal":
+        for name, part in pools_within(fit).items():
+            rows.append(
+                {"variant": name} | rolling(part, test, seed) | free_run(part, train, test, seed)
+            )
+    if "updates" in parts:
+        status["update_seconds"] = fit.update(test[:UPDATE_EVERY]).seconds
+        rows.append({"variant": "updated"} | rolling(fit, test, seed, learning=True))
+    return [row | status for row in rows]
 
 
 def official(folder: str | None, record: str, method: str) -> dict:
@@ -84,42 +116,37 @@ def official(folder: str | None, record: str, method: str) -> dict:
 
 
 def summarise(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Medians over seeds by method and record, and each method's figures over the records."""
-    groups = table.groupby(["method", "record"], sort=False)
-    by_record = groups.median(numeric_only=True).drop(columns="seed")
-    by_record["farthest_draw_in_sds"] = groups["farthest_draw_in_sds"].max()
-    by_record["worst_seed_over_median"] = groups["rolling_rmse"].max() / by_record["rolling_rmse"]
-    by_record["over_arx"] = by_record["rolling_rmse"].div(pd.Series(ARX), level="record")
-    overall = by_record.groupby("method", sort=False).agg(
-        geometric_mean_over_arx=("over_arx", lambda ratios: np.exp(np.log(ratios).mean())),
-        worst_over_arx=("over_arx", "max"),
-        worst_seed_over_median=("worst_seed_over_median", "max"),
-        coverage_error=("coverage_90", lambda covered: (covered - 0.9).abs().mean()),
-        recalibrated_error=(
-            "coverage_90_recalibrated",
-            lambda covered: (covered - 0.9).abs().mean(),
-        ),
-        farthest_draw_in_sds=("farthest_draw_in_sds", "max"),
-    )
-    return by_record, overall
+    """Medians over seeds by record, and each method's geometric means and worst cases."""
+    by_record = common.over_seeds(table, ["method", "variant", "record"], "crps_over_arx")
+    groups = by_record.groupby(["method", "variant"], sort=False)
+    overall = {
+        name: groups[name].agg(lambda ratios: np.exp(np.log(ratios).mean()))
+        for name in ("rmse_over_arx", "raw_crps_over_arx", "crps_over_arx")
+    }
+    overall["worst_crps_over_arx"] = groups["crps_over_arx"].max()
+    for name in ("raw_coverage", "coverage"):
+        overall[f"{name}_error"] = groups[name].agg(lambda covered: (covered - 0.9).abs().mean())
+    return by_record, pd.DataFrame(overall | {"least_coverage": groups["coverage"].min()})
 
 
 def main() -> None:
-    given = common.arguments(__doc__, ("benchmarks", "official"), needs_data=True, methods=METHODS)
+    parts = "benchmarks", "ablation", "updates", "official"
+    given = common.arguments(__doc__, parts, needs_data=True, methods=METHODS)
     folder = None if given.quick else str(given.data_dir)
-    if "benchmarks" in given.parts:
+    if chosen := tuple(part for part in given.parts if part != "official"):
         cells = {
             "folder": [folder],
-            "record": list(ARX)[: 1 if given.quick else None],
-            "method": given.methods,
             "seed": range(given.seeds),
+            "record": RECORDS[: 1 if given.quick else None],
+            "method": given.methods,
+            "parts": [chosen],
         }
         by_record, overall = summarise(common.run(benchmark, cells, given))
         common.publish(by_record, "real_systems", given)
         common.publish(overall, "real_systems_overall", given)
     if "official" in given.parts:
         records = list(OFFICIAL)[: 1 if given.quick else None]
-        cells = {"folder": [folder], "record": records, "method": ["variational", "linear"]}
+        cells = {"folder": [folder], "record": records, "method": given.methods}
         table = common.run(official, cells, given).set_index(["record", "method"])
         common.publish(table.drop(columns=["folder", "error"]), "official_tests", given)
 

@@ -80,7 +80,11 @@ def test_forecasts(backend, emission):
         np.testing.assert_allclose(forecast.samples.std(0), forecast.sd, rtol=0.2)
     assert (abs(moments.mean - sampled.mean) < 0.3 * sampled.sd).all()
     np.testing.assert_allclose(moments.sd, sampled.sd, rtol=0.25)
-    assert (forecast_of(fit, method="bound").sd[0] <= moments.sd[0] * (1 + 1e-9)).all()
+    # Draws of f each get a narrower forecast, though their means may then lie further apart.
+    narrow, wide = (
+        f.component_sd[:, 0].mean(0) for f in (forecast_of(fit, method="bound"), moments)
+    )
+    assert (narrow <= wide * (1 + 1e-9)).all()
 
 
 @every_case

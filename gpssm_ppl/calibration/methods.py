@@ -47,9 +47,9 @@ def _method(label: object, entry: object) -> Method:
     match (entry, {}) if isinstance(entry, str) else entry:
         case (str() as name, Mapping() as options):
             # Other rows run from the lead start alone, so that they differ only in their method.
-            rest = ({} if name in BASELINES else {"starts": None if name == POOLED else 1}) | dict(
-                options
-            )
+            rest: dict[str, Any] = (
+                {} if name in BASELINES else {"starts": None if name == POOLED else 1}
+            ) | dict(options)
             name = DEFAULT_BACKENDS[0] if name == POOLED else name
             return Method(name, rest, rest.pop("method", "sample"))
     raise ValueError(f"backends[{label!r}] must be a name or (name, options), not {entry!r}.")

@@ -139,7 +139,8 @@ def _quantities(fitted: Fit, seed: int, draws: int) -> dict[str, np.ndarray]:
 
     Draws of f include its residual of variance B. The truth goes through here too, so its f does.
     """
-    model, names, found = fitted.model, labels(fitted.posterior, fitted.data), {}
+    model, names = fitted.model, labels(fitted.posterior, fitted.data)
+    found: dict[str, np.ndarray] = {}
     for name, site in model.sites().items():
         # The linear mean shows in f, and a learned readout is known only up to the states' signs.
         if site.is_free and (site.role not in ("linear mean", "readout") or name in SHIFTS):

@@ -70,7 +70,8 @@ def score_forecasts(forecasts: Iterable[Forecast], holdout: Holdout) -> Scores:
 
     Each is also recalibrated as `recalibrate="auto"` would, by its own sequence's earlier errors.
     """
-    y, forecasts, draws = holdout.outcomes, iter(forecasts), []
+    y, forecasts = holdout.outcomes, iter(forecasts)
+    draws: list[np.ndarray] = []
     kept: dict[str, np.ndarray] = {}
     for _, origins in holdout.stretches:
         sizes = np.full((len(origins), *y.shape[1:]), np.nan)

@@ -133,7 +133,7 @@ def update(
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Learn from new rows, and save a new fit. Columns are the fit's own unless flags name others."""
+    """Learn from new rows, and save a new fit. Columns are the fit's unless flags name others."""
     _check_exist(fit_file, new_rows)
     check_writable(out, overwrite)
 

@@ -1,9 +1,9 @@
 """Simple forecasters to compare against. Each is a special case of the GP-SSM, so that it is
 filtered, forecast, scored and saved by the same code as any backend.
 
-They get the model's likelihood, feedthrough and offsets. Each is first fitted as a Gaussian model of
-the signals. Under another likelihood, its noises, its readout and that likelihood's sites then climb
-the filter's likelihood of the outputs themselves.
+They get the model's likelihood, feedthrough and offsets. Each is first fitted as a Gaussian model
+of the signals. Under another likelihood, its noises, its readout and that likelihood's sites then
+climb the filter's likelihood of the outputs themselves.
 """
 
 from dataclasses import replace

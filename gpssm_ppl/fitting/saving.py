@@ -202,7 +202,7 @@ def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
     }
     numbers = bytearray()
     description = json.dumps(_encode(content, numbers), default=str).encode()
-    parts = {"description": description, "numbers": numbers}
+    parts = {"description": description, "numbers": bytes(numbers)}
     variables = {
         name: (f"{name}_byte", np.frombuffer(part, np.uint8)) for name, part in parts.items()
     }
@@ -228,7 +228,7 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
 def load(
     path: FilePath, *, mean: Callable | None = None, likelihood: Callable | None = None
 ) -> Fit:
-    """Read a saved fit. Code is never saved, so pass again any `mean` or `likelihood` of your own."""
+    """Read a saved fit. Code is never saved, so pass your own `mean` or `likelihood` again."""
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no fit file {path}.")
     with _blaming(path):

@@ -55,8 +55,8 @@ def choose_state_dim(
 
     The best is the fewest whose error is within 5% of the smallest. By default the count rises
     from the number of outputs until two in a row gain less than that. The bound is shown, and not
-    used: it rewards one-step prediction. It is the variational backend's, so Matérn kernels are
-    replaced by "se" for the choice.
+    used: it rewards one-step prediction. Matérn kernels are replaced by the faster "se" for the
+    choice.
     """
     model, sequences = as_model(model), as_sequences(data)
     cuts = [(series, max(len(series) * 3 // 4, 1)) for series in sequences]
@@ -81,7 +81,7 @@ def choose_state_dim(
     rows: dict[int, dict] = {}
     for count, candidate in models.items():
         with listening_as(f"trying {count} states"):
-            fitted = fit(candidate, train, "variational", seed=seed)
+            fitted = fit(candidate, train, "variational", starts=1, seed=seed)
             scores = _held_out(fitted, [(s, cut) for s, cut in cuts if cut < len(s)], seed)
         rows[count] = {
             "bound": fitted.diagnostics["bound"],

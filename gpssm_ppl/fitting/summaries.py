@@ -67,7 +67,7 @@ def site_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFrame:
     systems = posterior.systems(SYSTEMS, np.random.default_rng(0))
     residual = predict_all(systems.transition, _visited(posterior, data))[1].mean(1)
     residual = np.sqrt(residual)[None] * model.binding.scaling.x.scale
-    rows = {}
+    rows: dict[str, np.ndarray] = {}
     for name, site in model.sites().items():
         if site.role in ("noise", "mean", "likelihood") or name in ("feedthrough", "offset_spread"):
             rows |= scalars(name, site.dims, posterior.sites[name], names)

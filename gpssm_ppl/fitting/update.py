@@ -36,7 +36,7 @@ def extended(data: tuple[Series, ...], new_rows: Data) -> list[Series]:
 
 @in_float64
 def resumed(fit: Fit, sequences: list[Series], seed: int) -> Fit:
-    """The fit of longer sequences, from each member's end. Baselines are cheap, and start afresh."""
+    """The fit of longer sequences, from each member's end. Baselines start afresh."""
     began = time.perf_counter()
     check_fit(fit.model, sequences, fit.backend, check_seed(seed), fit.options)
     models = [member.model for member in fit.members]

@@ -84,7 +84,7 @@ class Options(NamedTuple):
 
 
 def defaults(pooled: bool, resumed: bool) -> dict[str, int]:
-    """Members of a pool differ far more than the draws of one, and a resumed fit is nearly there."""
+    """A pool's members differ far more than the draws of one. A resumed fit is nearly there."""
     if resumed:
         return {"early_stop": 10, "warmup": 2, "draws": 5 if pooled else 25, "leapfrog_steps": 3}
     return {"warmup": 6, "draws": 10, "leapfrog_steps": 4} if pooled else {}
@@ -176,12 +176,13 @@ class Target(NamedTuple):
         sample = jax.tree.map(lambda leaf: leaf[chosen], flat)
         groups = [jax.tree.map(lambda a, i=i: a[i], windows) for i in range(len(windows.counted))]
         weight = batch.length / sample.counted.sum()
-        return cls(*jax.device_put((model, groups, sample)), float(weight), like)
+        model, groups, sample = jax.device_put((model, groups, sample))
+        return cls(model, groups, sample, float(weight), like)
 
     def density(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
         position, share = unflatten(flat, self.like), 1 / len(self.groups)
         parts = [_group_density(position, self.model, group, share) for group in self.groups]
-        return sum(float(part[0]) for part in parts), sum(flatten(part[1]) for part in parts)
+        return sum(float(part[0]) for part in parts), np.sum([flatten(p[1]) for p in parts], 0)
 
     def information(self, flat: np.ndarray) -> "Information":
         position = unflatten(flat, self.like)
@@ -272,12 +273,11 @@ def _climb(state: State, problem: Problem) -> State:
     gain = now.trace[-1] - now.trace[0]
     # γ changes between rounds, so one can win back what the last gave up: judge the density too.
     settled = ended and (gain < tolerance or has_settled(trace, tolerance, 2 * ROUND))
-    if settled or spent:
-        chain = ((now.position, now.extra, now.gradient + state.occam),)
-        information = state.information if settled else target.information(now.position)
-        converged = bool(settled or options.max_iterations is None)
+    if settled or early or len(trace) >= options.max_iterations:
         return state._replace(
-            converged=converged, chain=chain, information=information, gain=0.0 if settled else gain
+            converged=bool(settled or early),
+            gain=0.0 if settled else gain,
+            chain=((now.position, now.extra, now.gradient + state.occam),),
         )
     return (
         State(target, *_round(target, now.position), trace, progress=progress) if ended else state

@@ -48,7 +48,11 @@ class Posterior:
             for name, site in model.hyperparameters().items()
             if not site.is_free
         }
-        names = dict.fromkeys([*model.hyperparameters(), *model.binding.inducing, "x"])
+        # A linear mean that the draws leave out is the binding's.
+        sites = [
+            n for n, site in model.sites().items() if site.role != "linear mean" or n in samples
+        ]
+        names = dict.fromkeys([*sites, *fixed, *model.binding.inducing, "x"])
         draws = {name: np.asarray({**samples, **fixed}[name]) for name in names}
         draws = {name: a.reshape(chains, -1, *a.shape[1:]) for name, a in draws.items()}
         return cls(model, draws, draws.pop("x"), **fields)

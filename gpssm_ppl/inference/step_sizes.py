@@ -18,7 +18,7 @@ INDUCING_STEP = 0.1  # that of a standardised inducing input
 
 
 class StepSizes(NamedTuple):
-    """Called with the sites' values, it gives each unconstrained one's variance given the states."""
+    """Given the sites' values: each unconstrained one's variance if the states were known."""
 
     model: GPSSM
     batch: Batch

@@ -7,10 +7,10 @@ which output j depends on s_j alone. Under a belief s ~ N(m, V), three things ar
     Z = E p(y | s)                    for filters and forecast densities;
     the moments of N(s) p(y | s) / Z  for Gaussian filters and proposals.
 
-Either factor of that product may be much the narrower, and a heavy tail keeps both in play. So it is
-summed by the trapezoid rule in t, where s = c + w sinh t: nodes are dense about the Gaussian
-approximation N(c, w²) of the product, and thin out to the ends of the belief. The moments are
-returned as the Gaussian observation that would give them, as in expectation propagation (Minka 2001).
+Either factor of that product may be much the narrower, and a heavy tail keeps both in play. So it
+is summed by the trapezoid rule in t, where s = c + w sinh t: nodes are dense about the product's
+Gaussian approximation N(c, w²), and thin out to the ends of the belief. The moments are returned as
+the Gaussian observation that would give them, as in expectation propagation (Minka 2001).
 """
 
 from collections.abc import Callable, Mapping
@@ -153,7 +153,7 @@ class Likelihood:
 
         gain = variance / (variance + peak.variance)
         near, sd = mean + gain * (peak.target - mean), jnp.sqrt(variance)
-        # A gross outlier leaves the belief as it was, with next to no mass at the likelihood's peak.
+        # A gross outlier leaves the belief as it was, with next to no mass at its own peak.
         outlier = jnp.subtract(*log_product(jnp.stack([mean, near]))) > 10
         centre = jnp.where(outlier, mean, near)
         width = jnp.where(outlier, sd, jnp.sqrt(gain * peak.variance))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Independent
 
 from gpssm_ppl.data.series import Series
@@ -21,7 +22,7 @@ SUPPORTS = {
 }
 
 
-def _row(code: Traced, signal: Array) -> Distribution:
+def _row(code: Traced, signal: ArrayLike) -> Distribution:
     row = code({}, signal)
     while isinstance(row, Independent):
         row = row.base_dist
@@ -29,7 +30,7 @@ def _row(code: Traced, signal: Array) -> Distribution:
 
 
 def _any_signal(code: Traced) -> np.ndarray:
-    return np.linspace(0.4, 0.6, *code.sizes)
+    return np.linspace(0.4, 0.6, code.sizes[0])
 
 
 @in_float64

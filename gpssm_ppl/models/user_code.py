@@ -59,7 +59,7 @@ def _frozen(function: Callable, *examples: Any) -> tuple[Callable, str]:
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     flat, tree = jaxpr_as_fun(program), jax.tree.structure(shapes)
     text = jax.jit(flat).lower(*jax.tree.leaves(examples)).as_text() + str(tree)
-    return lambda *arguments: tree.unflatten(flat(*jax.tree.leaves(arguments))), text
+    return lambda *arguments: jax.tree.unflatten(tree, flat(*jax.tree.leaves(arguments))), text
 
 
 def _at_once(function: Callable, examples: list[np.ndarray]) -> Callable:
@@ -145,7 +145,7 @@ class Traced:
         if not all(map(np.array_equal, leaves(*vectors), leaves(*others))):
             raise ValueError(
                 f"A prior in {self.role} depends on the function's arguments, but a site has one "
-                "value for the whole series. Noise at each step is process_noise, or the likelihood."
+                "value for the whole series. For noise at each step there is process_noise."
             )
 
     def __eq__(self, other: object) -> bool:

@@ -158,7 +158,7 @@ def at_nodes(data: Regression) -> tuple[Array, Array, Array, np.ndarray]:
     """
     size = data.input_cov.shape[-1]
     nodes, weights = normal_nodes(size)
-    offsets = matvec(cholesky(data.input_cov), nodes[:, None])
+    offsets = matvec(cholesky(data.input_cov), jnp.asarray(nodes)[:, None])
     gain = matmul(data.cross_cov, invert(data.input_cov)[0])
     known = [(0, 0), (0, 0), (0, data.input_mean.shape[-1] - size)]
     left = data.target_var - (gain * data.cross_cov).sum(-1)

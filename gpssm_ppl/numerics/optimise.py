@@ -46,11 +46,12 @@ def flatten(tree: Any) -> np.ndarray:
 
 def unflatten(vector: Any, like: Any) -> Any:
     """The pytree with the shapes of `like`, and any leading axes of `vector`."""
-    leaves, structure = jax.tree.flatten(like)
+    leaves = jax.tree.leaves(like)
     ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
     spans, leading = zip(ends, ends[1:], leaves, strict=False), vector.shape[:-1]
-    return structure.unflatten(
-        [vector[..., a:b].reshape((*leading, *np.shape(leaf))) for a, b, leaf in spans]
+    return jax.tree.unflatten(
+        jax.tree.structure(like),
+        [vector[..., a:b].reshape((*leading, *np.shape(leaf))) for a, b, leaf in spans],
     )
 
 

@@ -14,7 +14,7 @@ def gauss_hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """(node, size) nodes and weights: Gauss-Hermite in one or two dimensions, and cubature above."""
+    """(node, size) nodes and weights: Gauss-Hermite up to two dimensions, and cubature above."""
     if size > 2:
         return size**0.5 * np.vstack([np.eye(size), -np.eye(size)]), np.full(2 * size, 0.5 / size)
     nodes, weights = gauss_hermite(15 if size == 1 else 4)

@@ -8,6 +8,7 @@ the training inputs, under the linear mean's prior and the noise of one step.
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -55,9 +56,9 @@ def with_doubtful_slopes(
         return noise / np.sqrt(values.clip(0) / variances[..., None] + prior_sd**-2) @ axes.T
 
     if linear_mean:
-        matrix, width = np.array(systems.transition.matrix), training.drive.shape[1]
+        matrix: Any = np.array(systems.transition.matrix)
         noise = (process + seen.mean(-1, keepdims=True)) * (process > 0)
-        matrix[..., -width:] += errors(training.drive, noise + 1e-300, MEAN_SD)
+        matrix[..., systems.state_dim :] += errors(training.drive, noise + 1e-300, MEAN_SD)
         systems = systems._replace(transition=replace(systems.transition, matrix=matrix))
     if systems.feedthrough is not None:
         noise = seen + process.mean(-1, keepdims=True)

@@ -19,9 +19,11 @@ def _filter_chunk(rule: Rule, systems: StateSpace, rows: Batch, before: Gaussian
     return jax.vmap(lambda system, state: run_filter(rule, system, rows, state))(systems, before)
 
 
-def filter_chunks(rule: Rule, systems: StateSpace, batch: Batch) -> Iterator[Filtered]:
+def filter_chunks(
+    rule: Rule, systems: StateSpace, batch: Batch, before: Gaussian | None = None
+) -> Iterator[Filtered]:
     """The filter's results for successive stretches of time, as (system, time, ...) arrays."""
-    before = jax.device_get(systems.initial)
+    before = jax.device_get(before or systems.initial)
     for begin in range(0, len(batch.y), CHUNK):
         rows = batch.rows(slice(begin, begin + CHUNK))
         padded = jax.device_get(_filter_chunk(rule, systems, rows.padded(CHUNK), before))

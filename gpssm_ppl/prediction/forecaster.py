@@ -72,7 +72,9 @@ def _assimilate(
     systems: StateSpace, paths: Paths, row: Batch, noise: Array, redraw: Array, uniforms: Array
 ) -> tuple[Paths, Array]:
     def one(system: StateSpace, paths: Paths, noise: Array, redraw: Array, uniform: Array) -> Any:
-        return particles.assimilate(system, paths, row, *map(_mirrored, (noise, redraw)), uniform)
+        return particles.assimilate(
+            system, paths, row, _mirrored(noise), _mirrored(redraw), uniform
+        )
 
     return jax.vmap(one)(systems, paths, noise, redraw, uniforms)
 
@@ -172,21 +174,19 @@ class Forecaster:
             scores.append(score)
         return paths, np.array(scores)
 
-    def filtered(self, batch: Batch, times: Sequence[int]) -> tuple[dict, np.ndarray]:
-        """The states before each of `times`, and each system's running log-likelihood."""
+    def filtered(self, batch: Batch, times: Sequence[int]) -> dict[int, Gaussian]:
+        """Each system's state before each of `times`."""
         seen = np.flatnonzero(batch.observed[: min(times)].any(-1))
         skip = seen[-MEMORY] if len(seen) > MEMORY else 0
-        rows = batch.rows(slice(skip, None))
+        rows = batch.rows(slice(skip, max(times)))
         rows = rows._replace(first=rows.first | (np.arange(len(rows.y)) == 0))
         states, wanted, done = {}, set(times), skip
-        scores = [np.zeros((self.count, skip + 1))]
         for filtered in filter_chunks(self.rule, self.systems, rows):
             after = range(done + 1, done + 1 + filtered.log_likelihood.shape[1])
             for time in wanted.intersection(after):
                 states[time] = jax.tree.map(np.array, at_times(filtered.state, time - 1 - done))
-            scores.append(filtered.log_likelihood)
             done += len(after)
-        return states, np.cumsum(np.concatenate(scores, 1), 1)
+        return states
 
     def _last_of_q(self, history: Batch) -> Gaussian:
         """Cundy predicts from the last marginal of the history's own q(x)."""
@@ -199,8 +199,8 @@ class Forecaster:
 
     def forecast(
         self, states: dict, data: Series, batch: Batch, origin: int, horizon: int, joint: bool
-    ) -> tuple[Forecast, np.ndarray | None]:
-        """From one origin, and if `joint`, the particles' log-likelihoods of what followed."""
+    ) -> Forecast:
+        """From one origin. If `joint`, with the density of the path that followed."""
         (early,), ahead = self.begins([origin]), slice(origin, origin + horizon)
         state, rng = states[early], np.random.default_rng([self.seed, origin])
         own_q = self.pool.members[0].smoother == "variational" and not self.model.sequence_offsets
@@ -209,27 +209,30 @@ class Forecaster:
         paths = self._filter_paths(
             self.paths_from(state, rng), batch.rows(slice(early, origin)), rng
         )[0]
-        # The filter gets the forecast's own random numbers, so that the two agree at the first step.
-        scores = self._filter_paths(paths, batch.rows(ahead), deepcopy(rng))[1] if joint else None
-        forecast = self.run(paths, batch.rows(ahead), rng, data.index[ahead], data)
-        return replace(forecast, history=data[:origin]), scores
+        rows, twin = batch.rows(ahead), deepcopy(rng)
+        forecast = replace(
+            self.run(paths, rows, rng, data.index[ahead], data), history=data[:origin]
+        )
+        if not joint:
+            return forecast
+        if self.method == "sample":  # with the forecast's own random numbers, so that step 1 agrees
+            scores = self._filter_paths(paths, rows, twin)[1].T
+        else:
+            chunks = filter_chunks(self.rule, self.systems, rows, state)
+            scores = np.concatenate([chunk.log_likelihood for chunk in chunks], 1)
+        scores = scores - rows.observed @ np.log(self.model.output_units.scale)
+        density = logsumexp(np.cumsum(scores, 1), 0, b=1 / self.count)
+        return replace(forecast, joint_log_density=density)
 
     def rolling(
         self, data: Series, origins: Sequence[int], horizon: int, joint: bool
     ) -> Iterator[Forecast]:
         """Forecasts of data[origin : origin + horizon] from data[:origin], by one filter pass."""
         batch = self.model.prepare(data)[1].rows(slice(max(origins) + horizon))
-        states, running = self.filtered(batch, self.begins(origins))
-        log_scale = batch.observed @ np.log(self.model.output_units.scale)
-        by_particles = joint and self.method == "sample"
+        states = self.filtered(batch, self.begins(origins))
         for done, origin in enumerate(origins):
             report(f"forecast {done + 1} of {len(origins)}")
-            forecast, scores = self.forecast(states, data, batch, origin, horizon, by_particles)
-            paths = running[:, origin + 1 : origin + horizon + 1] - running[:, [origin]]
-            paths = paths if scores is None else np.cumsum(scores.T, 1)
-            density = logsumexp(paths, 0, b=1 / self.count)
-            density -= np.cumsum(log_scale[origin : origin + horizon])
-            yield replace(forecast, joint_log_density=density if joint else None)
+            yield self.forecast(states, data, batch, origin, horizon, joint)
 
     def backtests(
         self, states: dict, batch: Batch, origins: np.ndarray, horizon: int

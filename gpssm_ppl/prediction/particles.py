@@ -1,8 +1,8 @@
 """A particle filter whose particles are a forecast's trajectories, Gaussians and all.
 
 Each step moves them as a forecast would, weights each by its Gaussian's density of the row, updates
-that Gaussian by the row, resamples, and draws a new value from it (a mixture Kalman filter: Chen and
-Liu 2000). On a linear model it is the Kalman filter, and no small noise makes it degenerate.
+that Gaussian by the row, resamples, and draws a new value from it (a mixture Kalman filter: Chen
+and Liu 2000). On a linear model it is the Kalman filter, and no small noise makes it degenerate.
 """
 
 import jax

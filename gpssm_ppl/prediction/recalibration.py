@@ -6,7 +6,7 @@ origin count, with weights that halve every HALF_LIFE rows.
 
 Step h of a new forecast is stretched by the weighted 90% point of r among steps near h. With n
 independent errors that point is taken at 0.9 (1 + c/n). On evidence of failure c = 1, as in
-conformal prediction, and otherwise less. A narrowing goes no further than its upper confidence bound.
+conformal prediction, and otherwise less. A narrowing stops at its upper confidence bound.
 
 The evidence that intervals are failing is a χ² test of the mean of (1.645 r)², at a few steps and
 two memories. Each error counts for at most CAP, so that no lone outlier is evidence.
@@ -14,6 +14,7 @@ two memories. Each error counts for at most CAP, so that no lone outlier is evid
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc, chdtri, ndtri
@@ -39,7 +40,7 @@ class CalibrationWarning(UserWarning):
 
 
 def error_sizes(samples: np.ndarray, y: np.ndarray, discrete: bool) -> np.ndarray:
-    """r for each outcome of (draw, ...) samples. Counts' intervals are lumpy, so they go by rank."""
+    """r for each outcome of (draw, ...) samples. Counts are lumpy, so they go by rank."""
     if discrete:
         return np.abs(ndtri(ranks(samples, y, np.random.default_rng(0)))) / Z
     lower, middle, upper = np.quantile(samples, [0.05, 0.5, 0.95], 0, method="hazen")
@@ -53,7 +54,7 @@ class Record:
         self.steps = np.arange(1, sizes.shape[1] + 1)
         age = at - (origins[:, None] + self.steps)
         self.known = (age >= 0) & ~np.isnan(sizes)
-        # Time is told by the latest outcome, so that a gap in the data forgets nothing.
+        # Time is told by the latest outcome, so a gap in the data forgets nothing.
         self.age = age - age[self.known].min(initial=at)
         self.sizes = np.where(self.known, sizes, 0.0)
         self.gaps = np.diff(origins, prepend=origins[0] - 1)[:, None]
@@ -134,14 +135,14 @@ def checked_forecast(
     origin, horizon, always = len(history), len(inputs), recalibrate is True
     if always:
         _check_length(history, min(horizon, LONGEST[True]))
-    names = {"output_names": history.output_names, "input_names": history.input_names}
+    names: Any = {"output_names": history.output_names, "input_names": history.input_names}
     unknown = np.full((horizon, history.y.shape[1]), np.nan)
     data = Series(np.vstack([history.y, unknown]), np.vstack([history.u, inputs]), **names)
     index, batch = history.future_index(horizon), forecaster.model.prepare(data)[1]
     origins = backtest_origins(history.y)[: None if recalibrate else 0]
     past = batch.rows(slice(origin))
-    states = forecaster.filtered(past, [*forecaster.begins([origin]), *origins])[0]
-    forecast = forecaster.forecast(states, data, batch, origin, horizon, joint=False)[0]
+    states = forecaster.filtered(past, [*forecaster.begins([origin]), *origins])
+    forecast = forecaster.forecast(states, data, batch, origin, horizon, joint=False)
     forecast = replace(forecast, index=index, history=history)
     if len(origins) < FEWEST_BACKTESTS and not always:
         return forecast

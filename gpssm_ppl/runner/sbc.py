@@ -12,6 +12,7 @@ from gpssm_ppl.calibration.sbc import SBC, draw_truth, rank_replicate
 from gpssm_ppl.data.files import FilePath
 from gpssm_ppl.data.limits import check_count, check_seed
 from gpssm_ppl.data.series import MIN_OBSERVED_ROWS
+from gpssm_ppl.fitting.bind import as_model
 from gpssm_ppl.fitting.run import check_fit
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.runner.cells import attempts, check_cells
@@ -45,8 +46,9 @@ def sbc(
         alpha: The chance, at most, that an exact backend fails on any quantity.
         cache, workers, cluster: As for `run_cells`.
     """
-    if not isinstance(model, GPSSM):
+    if not callable(model):
         raise ValueError(f"model must be a GPSSM, got {type(model).__name__}.")
+    model = as_model(model)
     for name, count, least in (
         ("replicates", replicates, 2),
         ("length", length, MIN_OBSERVED_ROWS),
@@ -57,7 +59,7 @@ def sbc(
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     if not model.binding:
         model = model.data_free(check_count("outputs", outputs), check_count("inputs", inputs, 0))
-    model = model.replace(start=None)
+    model = model.replace(start=None, rivals=())
     shared = {"model": model, "length": check_count("rows", length), "seed": check_seed(seed)}
     shared["draws"] = check_count("draws", draws)
     example, cells = draw_truth(model, length, np.random.default_rng(0)).data, {}

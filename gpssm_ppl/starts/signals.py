@@ -70,7 +70,7 @@ def scaled(model: GPSSM, sequences: list[Series]) -> GPSSM:
     model = with_likelihood(model, sequences)
     model = model.data_free(sequences[0].y.shape[1], u.shape[1], len(sequences))
     check_support(model, sequences)
-    raw = make_batch(sequences, *model.binding.scaling[:2], 0)
+    raw = make_batch(sequences, model.output_units, model.binding.scaling.u, 0)
     if callable(model.likelihood):
         model = model.with_constants(signal_limits=np.asarray(_limits(_users(model), raw)))
     values = _best_signals(model, raw)
@@ -173,7 +173,7 @@ def _users(model: GPSSM) -> Likelihood:
 
 @compiled
 def _limits(likelihood: Likelihood, batch: Batch) -> Array:
-    """The least and greatest signal under which the family is valid, and gives all rows a density."""
+    """The least and greatest signal at which the family is valid and all rows have a density."""
     likelihood = replace(likelihood, limits=np.array([-np.inf, np.inf]))
 
     def defined(signal: Array) -> Array:

@@ -58,21 +58,26 @@ def typical_error(errors: np.ndarray) -> float:
     return float(np.exp(np.log(errors + 1e-300).mean()))
 
 
-def training_error(posterior: Posterior, batch: Batch) -> float:
-    """The typical CRPS of forecasts from origins all over the batch; infinite if they explode."""
+def training_errors(posterior: Posterior, batch: Batch) -> np.ndarray:
+    """The CRPS, by step, of forecasts from origins all over the batch; infinite if they explode.
+
+    It is in standard deviations of the outputs, and a geometric mean over them.
+    """
     batch = batch.rows(slice(-SCORED_ROWS, None))
     later = np.flatnonzero(~batch.first[1:]) + 1
     origins = np.unique(later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)])
     forecaster = Forecaster(Pool((posterior,)), "sample", 2 * SYSTEMS, seed=0)
     try:
-        states = forecaster.filtered(batch, origins.tolist())[0]
+        states = forecaster.filtered(batch, origins.tolist())
     except FloatingPointError:
-        return np.inf
+        return np.full(1, np.inf)
     samples, y = forecaster.backtests(states, batch, origins, HORIZON)
     if not np.isfinite(samples).all():
-        return np.inf
-    totals, counts = np.nansum(crps(samples, y), 0), (~np.isnan(y)).sum(0)
-    return typical_error(totals[counts > 0] / counts[counts > 0]) if counts.any() else 1.0
+        return np.full(1, np.inf)
+    scores = np.ma.masked_invalid(crps(samples, y)).mean(0)
+    scores = scores / np.ma.array(batch.y, mask=~batch.observed).std(0)
+    by_step = np.ma.exp(np.ma.log(scores).mean(-1)).compressed()
+    return by_step if by_step.size else np.ones(1)
 
 
 def starting_at_its_end(posterior: Posterior, batch: Batch) -> GPSSM:
@@ -111,12 +116,13 @@ def polished(model: GPSSM, batch: Batch) -> GPSSM:
 
 
 def ranked(entrants: list[GPSSM], batch: Batch) -> GPSSM:
-    """The best of one model's starts, which come in order of preference, with the rest as rivals."""
+    """The best of a model's starts, which come in order of preference, with the rest as rivals."""
     trials = []
     for number, model in enumerate(entrants):
         with listening_as(f"trying start {number + 1} of {len(entrants)}"):
             if posterior := refined(model, batch, TRIAL_ITERATIONS):
-                scores = posterior.diagnostics["bound"], training_error(posterior, batch)
+                error = typical_error(training_errors(posterior, batch))
+                scores = posterior.diagnostics["bound"], error
                 trials.append(Trial(model, _moved(model, posterior, batch), *scores))
     if not trials:
         return entrants[0]

@@ -7,9 +7,10 @@ import numpy as np
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.inference.posterior import Posterior
 from gpssm_ppl.prediction.pool import Pool
-from gpssm_ppl.starts.trials import training_error
+from gpssm_ppl.starts.trials import training_errors, typical_error
 
 WITHIN = 2.0  # times the smallest error
+BLIND = 0.2  # a first step's CRPS, in standard deviations, that shows no grasp of the dynamics
 
 
 def equally(posteriors: Sequence[Posterior]) -> Pool:
@@ -21,6 +22,9 @@ def weighed(posteriors: Sequence[Posterior], sequences: Sequence[Series]) -> Poo
     if len(posteriors) == 1:
         return equally(posteriors)
     batch = posteriors[0].model.prepare(sequences)[1]
-    errors = np.array([training_error(posterior, batch) for posterior in posteriors])
-    kept = np.flatnonzero(errors <= WITHIN * errors.min())
-    return equally([posteriors[place] for place in kept])
+    by_step = [training_errors(posterior, batch) for posterior in posteriors]
+    first, typical = np.array([(errors[0], typical_error(errors)) for errors in by_step]).T
+    # On a chaotic system all long forecasts are alike, and only the first step tells starts apart.
+    typical[first > max(WITHIN * first.min(), BLIND)] = np.inf
+    kept = typical <= WITHIN * typical.min()
+    return equally([posterior for posterior, keep in zip(posteriors, kept, strict=True) if keep])
