@@ -33,8 +33,8 @@ def trapped_as_it_is(signal):
 
 
 OTHERS = [*LIKELIHOODS[1:], trapped]
-# One for each likelihood runs by default. Each backend meets two, and the slow tests run the rest.
-QUICK = [("marginal", "negative_binomial"), ("variational", trapped), ("linear", "poisson")]
+# Each method meets two likelihoods. One pair runs by default, and the rest are slow tests.
+QUICK = [("marginal", "negative_binomial")]
 PAIRS = [
     *QUICK,
     *(

@@ -122,7 +122,7 @@ def _linear_posterior(
 def constant(model: GPSSM, data: list[Series], key: Array) -> Posterior:
     """The training mean and standard deviation of each output, at every horizon."""
     outputs = data[0].y.shape[1]
-    size = min(outputs, LIMITS["state_dim"])
+    size = max(model.state_dim, min(outputs, LIMITS["state_dim"]))
     shell, training = _linear_shell(model, data, state_dim=size, feedthrough=False)
     # Under a likelihood with no noise of its own, states that forget at once supply the spread.
     share = 0.0 if shell.likelihood == "gaussian" else 0.5

@@ -7,9 +7,10 @@ from numpyro import handlers
 from gpssm_ppl.data.limits import check_memory
 from gpssm_ppl.data.series import Data, Series, as_sequences, check_trainable
 from gpssm_ppl.fitting.arguments import points
+from gpssm_ppl.inference.starting import with_regressed_v
 from gpssm_ppl.models.gpssm import GPSSM, SETTINGS
 from gpssm_ppl.models.sites import checked_priors
-from gpssm_ppl.models.support import check_code, check_support
+from gpssm_ppl.models.support import check_code, check_distinct_outputs, check_support
 from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.starts.constants import start_at
 from gpssm_ppl.starts.lags import delay_states
@@ -61,9 +62,11 @@ def check_model(model: GPSSM, sequences: list[Series]) -> None:
     )
     model = with_likelihood(model, sequences).prepare([series[:1] for series in sequences])[0]
     model.check_sequences(len(sequences))
-    model.sites()
+    sites = model.sites()
     check_code(model)
     check_support(model, sequences)
+    if (correlation := sites.get("observation_correlation")) and correlation.is_free:
+        check_distinct_outputs(sequences)
 
 
 @in_float64
@@ -86,7 +89,9 @@ def bind(model: GPSSM, data: Data, *, start: Any = None) -> GPSSM:
     training, entrants, extra = proposals(model, training)
     if len(entrants) > 1:
         lead = ranked(entrants, training.batch)
-        return lead.replace(rivals=lead.rivals + extra)
+        # With its v, a start can also find the states of rows that it was not made from.
+        rivals = (with_regressed_v(rival, training.batch) for rival in lead.rivals + extra)
+        return lead.replace(rivals=tuple(rivals))
     # A regression on the states gives a start for the GP and the noises, but for no other site.
     others = any(site.role in ("mean", "likelihood") for site in model.sites().values())
     plain = model.likelihood == "gaussian" and not others

@@ -18,7 +18,7 @@ from numpyro.infer.elbo import ELBO
 
 from gpssm_ppl.data.series import Data, as_sequences
 from gpssm_ppl.fitting.bind import with_start
-from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.inference.driver import Problem
 from gpssm_ppl.inference.variational import Position, objective, to_unconstrained
 from gpssm_ppl.models.batch import Units
 from gpssm_ppl.models.distributions import TimeSeriesDistribution
@@ -63,7 +63,8 @@ class GaussianMarkovGuide:
         require_float64()
         model, self.batch = model.prepare(data)
         self.model = with_start(model, as_sequences(data))
-        free, chain = starting_point(self.model, self.batch)
+        problem = Problem(self.model, self.batch, None)
+        free, chain = problem.free, problem.chain
         self.start = {f"x_{name}": a for name, a in to_unconstrained(chain)._asdict().items()}
         self.start |= {f"{name}_unconstrained": value for name, value in free.items()}
         self.free_names = list(free)

@@ -78,7 +78,7 @@ def _maximisation(batch: Batch, q: Moments) -> LinearModel:
     readout = Affine(*map(np.concatenate, zip(*readouts, strict=True)))
     states = q.mean[batch.real]
     initial = Gaussian(states.mean(0), np.diag(4 * states.var(0) + 1e-2))
-    return LinearModel(initial, mean, process_cov, readout, np.diag(np.ravel(noises)))
+    return LinearModel(initial, mean, process_cov, readout, np.diag(np.ravel(noises).clip(FLOOR)))
 
 
 def _em(batch: Batch, states: np.ndarray, iterations: int) -> tuple[LinearModel, np.ndarray, bool]:

@@ -13,6 +13,8 @@ main cost. A run resumes from where a fit ended, because that is the start of th
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from inspect import Parameter, Signature
 from itertools import count
 from types import ModuleType
@@ -23,7 +25,7 @@ from jax import Array
 
 from gpssm_ppl.data.series import Data
 from gpssm_ppl.inference.posterior import Posterior
-from gpssm_ppl.inference.starting import starting_point
+from gpssm_ppl.inference.starting import chain_along, start_path
 from gpssm_ppl.inference.step_sizes import StepSizes, step_sizes
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
@@ -32,14 +34,36 @@ from gpssm_ppl.numerics.progress import report
 from gpssm_ppl.numerics.runtime import host_rng
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
+    """What a backend is given. Each part is computed when first asked for."""
+
     model: GPSSM
     batch: Batch  # padded
-    on_device: tuple[GPSSM, Batch]  # the same two, to pass to compiled code without copying
-    free: dict[str, Any]  # the start's unconstrained hyperparameters
-    chain: Chain  # a Gaussian about the start's states
-    steps: StepSizes
     options: Any
+
+    @cached_property
+    def on_device(self) -> tuple[GPSSM, Batch]:
+        """The model and the batch, to pass to compiled code without copying."""
+        return jax.device_put((self.model, self.batch))
+
+    @cached_property
+    def free(self) -> dict[str, Any]:
+        """The start's unconstrained hyperparameters."""
+        assert self.model.start
+        return jax.device_get(self.model.unconstrain(self.model.start.sites))
+
+    @cached_property
+    def chain(self) -> Chain:
+        """A Gaussian about the start's states."""
+        assert self.model.start
+        path = start_path(self.model, self.model.start, self.batch)
+        chain = jax.device_get(chain_along(self.model, self.free, self.batch, path))
+        return chain._replace(mean=path)
+
+    @cached_property
+    def steps(self) -> StepSizes:
+        return step_sizes(self.model, self.batch, self.free, self.chain.mean)
 
 
 class Progress(NamedTuple):
@@ -48,10 +72,7 @@ class Progress(NamedTuple):
 
 
 def pose(model: GPSSM, data: Data | Batch, options: Any) -> Problem:
-    batch = model.prepare(data)[1].padded()
-    free, chain = starting_point(model, batch)
-    steps = step_sizes(model, batch, free, chain.mean)
-    return Problem(model, batch, jax.device_put((model, batch)), free, chain, steps, options)
+    return Problem(model, model.prepare(data)[1].padded(), options)
 
 
 def drive(backend: ModuleType, problem: Problem, key: Array) -> Posterior:

@@ -172,7 +172,12 @@ def init(rng: np.random.Generator, problem: Problem) -> State:
 def _advance(
     rng: np.random.Generator, state: State, problem: Problem, rate: float, rho: float
 ) -> State:
-    (model, batch), options, length = problem[:2], problem.options, problem.batch.length
+    model, batch, options, length = (
+        problem.model,
+        problem.batch,
+        problem.options,
+        problem.batch.length,
+    )
     (windowed, chains, passes), window = _layout(problem), options.window
     # A step in a mean or a readout must be small beside the noise that judges it.
     steps = problem.steps(problem.model.start.sites)  # type: ignore[union-attr]

@@ -121,9 +121,17 @@ def update(
 
 
 def run_filter(
-    rule: Rule, system: StateSpace, batch: Batch, before: Gaussian | None = None
+    rule: Rule,
+    system: StateSpace,
+    batch: Batch,
+    before: Gaussian | None = None,
+    *,
+    roomy: bool = False,
 ) -> Filtered:
-    """Filter a batch. `before` is the state ahead of a first row that continues a sequence."""
+    """Filter a batch. `before` is the state ahead of a first row that continues a sequence.
+
+    A `roomy` batch has so much padding that it pays to skip it.
+    """
 
     def step(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
         drive, first, reading = row
@@ -133,9 +141,20 @@ def run_filter(
         state, log_likelihood = update(system, predicted, output, output_cross, reading)
         return state, Filtered(state, predicted, cross_cov * ~first, output, log_likelihood)
 
-    rows = batch.drive, batch.first, system.read(batch)
+    def skip(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
+        outputs, state = batch.y.shape[-1], system.initial
+        output = Gaussian(jnp.zeros(outputs), jnp.eye(outputs))
+        return state, Filtered(state, state, jnp.zeros_like(state.cov), output, jnp.zeros(()))
+
     # A gradient is faster if it recomputes each step than if it stores what is in it.
-    return jax.lax.scan(jax.checkpoint(step), system.initial if before is None else before, rows)[1]
+    @jax.checkpoint
+    def either(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
+        return (
+            jax.lax.cond(row[0], step, skip, previous, row[1]) if roomy else step(previous, row[1])
+        )
+
+    rows = batch.real, (batch.drive, batch.first, system.read(batch))
+    return jax.lax.scan(either, system.initial if before is None else before, rows)[1]
 
 
 def smooth(filtered: Filtered) -> Moments:

@@ -42,7 +42,7 @@ from gpssm_ppl.inference.gaussian_filter import (
     tangent,
 )
 from gpssm_ppl.inference.posterior import Posterior, state_draws
-from gpssm_ppl.inference.starting import regressed_v
+from gpssm_ppl.inference.starting import regressed_v, start_path
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import observed_precision
@@ -64,6 +64,7 @@ CLIMBING_DAMPING, FIRST_DAMPING = 0.01, 1.0  # λ
 FEWEST_ROUNDS, MOST_ROUNDS, ROWS_A_ROUND = 2, 20, 250
 STEP_SIZE, ACCEPTANCE = 0.3, 0.7
 WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
+SHORT = 64
 WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
 
 
@@ -100,6 +101,12 @@ class Windows(NamedTuple):
     counted: Any  # (group, window, time)
 
 
+def _with_room(model: GPSSM, batch: Batch) -> Batch:
+    """Padded so that `update` seldom has to compile again, where compiling is what takes long."""
+    grows = model.state_dim > 1 and SHORT < len(batch.y) < WHOLE
+    return batch.padded(WHOLE) if grows else batch
+
+
 def in_windows(batch: Batch) -> Windows:
     """A padded batch as one window, or as groups of many."""
     if len(batch.y) <= WHOLE:
@@ -119,7 +126,7 @@ def _filtered(rule: Rule, model: GPSSM, position: Position, rows: Batch) -> tupl
     """Of (window, time) rows."""
     system = model.state_space(model.constrain(position.free)[0]).given(position.v)
     if len(rows.y) == 1:  # XLA runs a plain loop much faster than a batch of one
-        filtered = run_filter(rule, system, rows.rows(0))
+        filtered = run_filter(rule, system, rows.rows(0), roomy=True)
         return jax.tree.map(lambda leaf: leaf[None], filtered), system
     return jax.vmap(lambda window: run_filter(rule, system, window))(rows), system
 
@@ -169,7 +176,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, model: GPSSM, batch: Batch, like: Position) -> "Target":
-        windows = in_windows(batch)
+        windows = in_windows(_with_room(model, batch))
         flat = jax.tree.map(np.concatenate, windows)
         used = np.flatnonzero(flat.counted.any(-1))
         chosen = used[np.unique(np.linspace(0, len(used) - 1, FISHER_WINDOWS).astype(int))]
@@ -247,7 +254,7 @@ def init(rng: np.random.Generator, problem: Problem) -> State:
         raise ValueError(f"marginal's early_stop must be a positive whole number, not {most!r}.")
     v = {site: model.start.sites[site] for site in model.binding.inducing if site not in free}
     if not any(map(np.any, v.values())):
-        v = jax.device_get(regressed_v(model, free, batch, problem.chain.mean))
+        v = jax.device_get(regressed_v(model, free, batch, start_path(model, model.start, batch)))
     target = Target.of(model, batch, Position(free, v))
     return State(target, *_round(target, flatten(target.like)))
 
@@ -314,13 +321,14 @@ def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
 def _smoothed(model: GPSSM, position: Position, batch: Batch, noise: Array) -> tuple[dict, Array]:
     """The sites at a position, and a draw of the states from the Gaussian smoother there."""
     sites = model.values(position.free) | position.v
-    filtered = run_filter(quadrature, model.state_space(sites).given(sites), batch)
+    filtered = run_filter(quadrature, model.state_space(sites).given(sites), batch, roomy=True)
     return sites, Chain.from_moments(smooth(filtered)).colour(noise)
 
 
 def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterior:
     assert state.chain
-    (model, batch), shape = problem.on_device, problem.chain.mean.shape
+    model, batch = state.target.model, jax.device_put(_with_room(problem.model, problem.batch))
+    shape = len(batch.y), problem.model.state_dim
     most = state_draws(problem.batch, problem.model.state_dim, problem.options.draws)
     kept = slice(-problem.options.draws, None, -(-problem.options.draws // most))
     draws = [

@@ -1,7 +1,5 @@
 """From a model's start to what backends begin with: free coordinates and a Gaussian path."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
@@ -50,16 +48,16 @@ def _start_system(model: GPSSM, sites: dict[str, Array]) -> StateSpace:
     return model.state_space(model.values(model.unconstrain(sites))).given(sites)
 
 
+def with_regressed_v(model: GPSSM, batch: Batch) -> GPSSM:
+    """The model, with its start's v regressed on its start's states."""
+    assert model.start
+    padded, free = batch.padded(), model.unconstrain(model.start.sites)
+    v = jax.device_get(regressed_v(model, free, padded, start_path(model, model.start, padded)))
+    return model.replace(start=model.start._replace(sites=model.start.sites | v))
+
+
 def start_path(model: GPSSM, start: Start, batch: Batch) -> np.ndarray:
     """The start's states, padded. For other data than its own, its system smooths them."""
     if start.fingerprint == fingerprint(batch):
         return np.pad(start.states, [(0, len(batch.y) - batch.length), (0, 0)])
     return np.asarray(smoothed_chain(quadrature, _start_system(model, start.sites), batch).mean)
-
-
-def starting_point(model: GPSSM, batch: Batch) -> tuple[dict[str, Any], Chain]:
-    """Unconstrained hyperparameters, and a Gaussian about the start's states."""
-    assert model.start
-    free = jax.device_get(model.unconstrain(model.start.sites))
-    path = start_path(model, model.start, batch)
-    return free, jax.device_get(chain_along(model, free, batch, path))._replace(mean=path)

@@ -35,6 +35,7 @@ from gpssm_ppl.models.user_code import Traced
 from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.numerics.runtime import in_float64, require_float64
 
+EMISSIONS = ("identity", "linear", "gp")
 SETTINGS = (
     *("state_dim", "num_inducing", "kernel", "mean", "emission", "likelihood", "feedthrough"),
     *("sequence_offsets", "input_lags", "standardize"),
@@ -96,7 +97,7 @@ class GPSSM:
         if not callable(mean):
             _check_choice("mean", mean, ("linear", "identity", "zero"))
         if emission is not None:
-            _check_choice("emission", emission, ("identity", "linear", "gp"))
+            _check_choice("emission", emission, EMISSIONS)
         if not callable(likelihood):
             _check_choice("likelihood", likelihood, ("auto", *LIKELIHOODS))
         if feedthrough not in (True, False, "auto"):

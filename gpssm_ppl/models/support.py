@@ -14,6 +14,7 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.user_code import Traced
 from gpssm_ppl.numerics.runtime import in_float64
 
+ALIKE = 1e-5  # in standard deviations: outputs that differ by less are one
 COUNTS = "whole numbers from zero up", lambda y: (y >= 0) & (y % 1 == 0)
 SUPPORTS = {
     "poisson": COUNTS,
@@ -62,6 +63,22 @@ def check_code(model: GPSSM) -> None:
         slopes = np.nan_to_num(jax.jit(jax.jacfwd(log_prob))(signal))
         if (slopes - np.diag(np.diag(slopes))).any():
             raise ValueError(f"likelihood(signal) {apart}. Mix states by the emission instead.")
+
+
+def check_distinct_outputs(sequences: Sequence[Series]) -> None:
+    """Refuse an output that those before it determine: its noise would have no lower limit."""
+    y = np.concatenate([series.y for series in sequences])
+    y, names = y[~np.isnan(y).any(1)], sequences[0].output_names
+    if len(y) <= len(names) + 1:
+        return
+    centred = y - y.mean(0)
+    left = np.abs(np.diag(np.linalg.qr(centred, "r")))
+    if (copies := left < ALIKE * np.linalg.norm(centred, axis=0)).any():
+        place = copies.argmax()
+        raise ValueError(
+            f"Output {names[place]!r} is a linear function of {', '.join(map(repr, names[:place]))}, "
+            "noise and all, so it adds nothing. Leave it out."
+        )
 
 
 @in_float64

@@ -7,6 +7,7 @@ no backend needs NumPyro's handlers to evaluate the model.
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -19,8 +20,6 @@ from numpyro.primitives import Messenger
 
 from gpssm_ppl.models.batch import Units
 from gpssm_ppl.numerics.runtime import NUMPYRO_LOCK, in_float64
-
-PRIOR_DRAWS = 101  # from which a site's typical value and spread are taken
 
 
 class _Sites(Messenger):
@@ -52,6 +51,20 @@ class _Sites(Messenger):
             raise ValueError(f"{site} is sampled twice. Give each site its own name.")
         self.priors[msg["name"]] = prior = msg["fn"].expand_by(msg["kwargs"]["sample_shape"])
         msg["value"] = self.choose(msg["name"], prior)
+
+
+def _typical(prior: Distribution) -> Units:
+    """A central value and a spread: by quantiles or by moments, whichever the prior has."""
+    transform = biject_to(prior.support)
+    origin = transform(jnp.zeros(transform.inverse_shape(prior.shape())))
+    found = Units(origin, jnp.ones_like(origin))
+    with suppress(NotImplementedError):
+        found = Units(prior.mean, prior.variance**0.5)
+    with suppress(NotImplementedError, ImportError):  # some quantiles need TensorFlow Probability
+        found = Units(median := prior.icdf(0.5), prior.icdf(0.84) - median)
+    center, scale = (jnp.broadcast_to(part, origin.shape) for part in found)
+    known = jnp.isfinite(center) & jnp.isfinite(scale)
+    return Units(jnp.where(known, center, origin), jnp.where(known & (scale > 0), scale, 1.0))
 
 
 def _frozen(function: Callable, *examples: Any) -> tuple[Callable, str]:
@@ -111,14 +124,8 @@ class Traced:
             found = {}
 
             def choose(name: str, prior: Distribution) -> Any:
-                transform = biject_to(prior.support)
-                try:
-                    draws = prior.sample(jax.random.key(0), (PRIOR_DRAWS,))
-                except NotImplementedError:
-                    raise ValueError(f"The site {name!r} needs a proper prior.") from None
-                center = transform(jnp.median(transform.inv(draws), 0))
-                found[name] = Units(center, jnp.median(jnp.abs(draws - center), 0))
-                return center
+                found[name] = _typical(prior)
+                return found[name].center
 
             with handlers.block(), _Sites(self.role, choose):
                 self.function(*vectors)

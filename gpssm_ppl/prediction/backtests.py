@@ -10,26 +10,22 @@ from gpssm_ppl.models.state_space import Gaussian, StateSpace, with_inputs
 from gpssm_ppl.numerics.linalg import cholesky, diagonal, matvec
 from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.prediction.filtering import square_root
+from gpssm_ppl.prediction.sampling import draw_outputs
 
 ORIGINS = 48  # that one call simulates from; fewer are padded, so that it is compiled once
 DRAWS = 120
 
 
 @compiled
-def _step(
-    systems: StateSpace, states: Array, rows: Batch, noise: Array, keys: Array
-) -> tuple[Array, Array]:
-    def one(system: StateSpace, states: Array, noise: Array, key: Array) -> tuple[Array, Array]:
+def _step(systems: StateSpace, states: Array, rows: Batch, noise: Array) -> tuple[Array, Array]:
+    def one(system: StateSpace, states: Array, noise: Array) -> tuple[Array, Array]:
         for_state, for_output = jnp.split(noise, [system.state_dim], -1)
         mean, variance = system.transition.predict(with_inputs(states, rows.drive))
         states = mean + jnp.sqrt(variance + diagonal(system.transition.noise_cov)) * for_state
         mean, cov = system.emission.output(states)
-        y = mean + system.shift(rows) + matvec(cholesky(cov), for_output)
-        if system.likelihood:
-            y = system.likelihood.sample(jax.random.wrap_key_data(key), y)
-        return states, y
+        return states, mean + system.shift(rows) + matvec(cholesky(cov), for_output)
 
-    return jax.vmap(one)(systems, states, noise, keys)
+    return jax.vmap(one)(systems, states, noise)
 
 
 def simulate_from(
@@ -56,10 +52,10 @@ def simulate_from(
     rows = batch.rows(np.minimum(times, len(batch.y) - 1))
     for step in range(horizon):
         noise = rng.standard_normal((count, len(lanes), size + outputs))
-        keys = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-        x, y = _step(systems, x, rows.rows((lanes, step)), noise, keys)
+        x, y = _step(systems, x, rows.rows((lanes, step)), noise)
         draws.append(y)
-    samples = np.stack(draws, 2).reshape(-1, ORIGINS, horizon, outputs)[:, : len(origins)]
+    samples = draw_outputs(systems.likelihood, np.stack(draws, 2), rng)
+    samples = samples.reshape(-1, ORIGINS, horizon, outputs)[:, : len(origins)]
     same = (times < len(batch.y)) & (np.cumsum(rows.first, 1) == 0)
     return samples, np.where(rows.observed & same[..., None], rows.y, np.nan)
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp, ndtr, ndtri
 
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.models.likelihoods import Likelihood
 from gpssm_ppl.numerics.runtime import compiled, in_float64
+from gpssm_ppl.prediction.sampling import draw_outputs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -111,10 +112,12 @@ class Forecast:
                 stretch=factor,
             )
         factor = np.maximum(factor, 1.0)
-        rows = zip(*self._by_time(), self.samples.swapaxes(0, 1), factor, strict=True)
-        keys = jax.random.split(jax.random.key(seed), len(factor))
-        found = [_widened(self.likelihood, key, *row) for key, row in zip(keys, rows, strict=True)]
-        samples, sd = (np.stack(part, 1) for part in zip(*found, strict=True))
+        rng, units = np.random.default_rng(seed), self.likelihood.units
+        widths = np.array([_width(self.likelihood, row) for row in self.samples.swapaxes(0, 1)])
+        sd = np.sqrt(self.component_sd**2 + (factor**2 - 1) * widths**2)
+        signals = self.component_mean + sd * rng.standard_normal(sd.shape)
+        signals = (signals - units.center[0]) / units.scale[0]
+        samples = draw_outputs(self.likelihood, signals, rng)
         return replace(self, samples=samples, component_sd=sd, stretch=factor)
 
     def _by_time(self) -> tuple[np.ndarray, np.ndarray]:
@@ -174,13 +177,8 @@ def _log_densities(likelihoods: Likelihood, means: Any, sds: Any, y: Any) -> Any
 
 
 @compiled
-def _widened(likelihoods: Likelihood, key: Any, means: Any, sds: Any, y: Any, factor: Any) -> Any:
-    """New draws of one row and their signals' sds. The draws' best signals measure its width."""
+def _width(likelihoods: Likelihood, draws: Any) -> Any:
+    """The spread of one row's draws on the signal's scale, as a standard deviation."""
     first = jax.tree.map(lambda leaf: leaf[0], likelihoods)
-    low, high = jnp.quantile(first.peak(y, y == y).target, np.array([0.05, 0.95]), 0)
-    width = first.units.scale * (high - low) / (2 * 1.645)
-    sds = (sds**2 + (factor**2 - 1) * width**2) ** 0.5
-    for_signal, for_output = jax.random.split(key)
-    signals = first.units.standardise(means + sds * jax.random.normal(for_signal, sds.shape))
-    keys = jax.random.split(for_output, len(y))
-    return jax.vmap(Likelihood.sample)(likelihoods, keys, signals), sds
+    low, high = jnp.quantile(first.peak(draws, draws == draws).target, np.array([0.05, 0.95]), 0)
+    return first.units.scale * (high - low) / (2 * ndtri(0.95))

@@ -31,6 +31,7 @@ from gpssm_ppl.prediction.extrapolation import with_doubtful_slopes
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.pool import Pool, spread_over
+from gpssm_ppl.prediction.sampling import draw_outputs
 from gpssm_ppl.prediction.trajectories import Paths, advance_moments, advance_samples, begin
 
 METHODS = ("sample", "moments", "bound")
@@ -46,25 +47,22 @@ def _step(
     paths: Paths,
     row: Batch,
     noise: Array,
-    keys: Array,
     moves: Array,
 ) -> tuple[Paths, Array]:
-    """The next states, unless not `moves`, then outputs' draws, and signals' means and sds."""
+    """The next states, unless not `moves`, and their signals' draws, means and sds."""
     advance = (
         (lambda *a: advance_samples(*a)[0]) if rule is None else partial(advance_moments, rule)
     )
 
-    def one(system: StateSpace, paths: Paths, noise: Array, key: Array) -> tuple[Paths, Array]:
+    def one(system: StateSpace, paths: Paths, noise: Array) -> tuple[Paths, Array]:
         for_state, for_output = jnp.split(_mirrored(noise), [3 * system.state_dim], -1)
         moved = advance(system.transition, paths, row.drive, for_state)
         paths = jax.tree.map(partial(jnp.where, moves), moved, paths)
         value, (mean, cov) = advance(system.emission, paths, jnp.zeros(0), for_output)
         value, mean = value + system.shift(row), mean + system.shift(row)
-        if system.likelihood:
-            value = system.likelihood.sample(jax.random.wrap_key_data(key), value)
         return paths, jnp.stack([value, mean, jnp.sqrt(diagonal(cov))])
 
-    return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise, keys)
+    return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise)
 
 
 @compiled
@@ -143,23 +141,23 @@ class Forecaster:
         """The forecast of `rows`. With `at_first`, row 0 measures the paths where they stand."""
         steps, outputs = rows.y.shape
         check_memory(f"{self.draws:,} draws of {steps:,} steps", 48 * self.draws * steps * outputs)
-        rule, for_keys = None if self.method == "sample" else self.rule, rng.spawn(1)[0]
+        rule = None if self.method == "sample" else self.rule
         found = np.empty((3, self.draws, steps, outputs))
         for time in range(steps):
-            keys = for_keys.integers(2**32, size=(self.count, 2), dtype=np.uint32)
-            random = self._noise(rng), keys, time > 0 or not at_first
+            random = self._noise(rng), time > 0 or not at_first
             paths, row = _step(rule, self.systems, paths, rows.rows(time), *random)
             found[:, :, time] = np.asarray(row).reshape(3, -1, outputs)[:, : self.draws]
         if not np.isfinite(found).all():
             raise FloatingPointError("The forecast overflowed: the model's mean function explodes.")
         units, owners = self.model.binding.scaling.y, np.arange(self.draws) % self.count
+        likelihoods = jax.tree.map(lambda leaf: np.asarray(leaf)[owners], self.systems.likelihood)
         return Forecast(
-            self.model.output_units.restore(found[0]),
+            self.model.output_units.restore(draw_outputs(likelihoods, found[0], rng)),
             units.restore(found[1]),
             units.scale * found[2],
             index,
             like.output_names,
-            likelihood=jax.tree.map(lambda a: np.asarray(a)[owners], self.systems.likelihood),
+            likelihood=likelihoods,
         )
 
     def _filter_paths(

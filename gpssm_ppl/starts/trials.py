@@ -13,7 +13,7 @@ from jax import Array
 from gpssm_ppl.inference import variational
 from gpssm_ppl.inference.driver import drive, pose
 from gpssm_ppl.inference.posterior import Posterior
-from gpssm_ppl.inference.starting import regressed_v, start_path, system_along
+from gpssm_ppl.inference.starting import start_path, system_along, with_regressed_v
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.binding import Start, fingerprint
 from gpssm_ppl.models.gpssm import GPSSM
@@ -87,10 +87,9 @@ def starting_at_its_end(posterior: Posterior, batch: Batch) -> GPSSM:
     sites = (model.start.sites if model.start else {}) | sites
     paths = posterior.states[0] if posterior.size == 1 else posterior.states[0, -1:]
     start = Start(fingerprint(batch), model.binding.scaling.x.standardise(paths.mean(0)), sites)
-    if posterior.redraw_f:  # pseudo-targets whiten v by another matrix
-        padded, free = batch.padded(), model.unconstrain(sites)
-        sites |= jax.device_get(regressed_v(model, free, padded, start_path(model, start, padded)))
-    return model.replace(start=start, rivals=())
+    model = model.replace(start=start, rivals=())
+    # Pseudo-targets whiten v by another matrix.
+    return with_regressed_v(model, batch) if posterior.redraw_f else model
 
 
 def refined(model: GPSSM, batch: Batch, iterations: int) -> Posterior | None:

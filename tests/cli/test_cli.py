@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from gpssm_ppl.models.priors import EMISSION_SITES
 from typer.testing import CliRunner
 
 import gpssm_ppl as gp
 from gpssm_ppl.cli import app, flags, terminal
 from gpssm_ppl.cli.terminal import in_flags
 from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES, Backend
+from gpssm_ppl.models.gpssm import EMISSIONS
 from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.prediction.forecaster import METHODS
 from gpssm_ppl.reporting import report
@@ -102,7 +102,7 @@ def test_a_log_shows_progress_now_and_then(monkeypatch, capsys):
 def test_flags_keep_up_with_the_library():
     keywords = list(signature(gp.read_csv).parameters)[1:]
     assert [field.name for field in fields(flags.ReaderFlags)] == keywords
-    for name, choices in (("kernel", KERNELS), ("emission", EMISSION_SITES), ("method", METHODS)):
+    for name, choices in (("kernel", KERNELS), ("emission", EMISSIONS), ("method", METHODS)):
         assert set(flags.CHOICES[name]) == set(choices)
     assert set(flags.CHOICES["backend"]) == {*BACKENDS, *BASELINE_NAMES}
     advice = "Use header=False, date_format= or fill_inputs='hold' on 'time=3'."
@@ -115,7 +115,7 @@ def test_options_reach_the_backends_that_have_them():
         "gpil": ("gpil", {"method": "moments"}),
         "gp-narx": ("gp-narx", {"order": 3}),
     }
-    assert "order=2" in gpssm("backends")
+    assert "order=None" in gpssm("backends")
     assert "'nope'" in gpssm("compare kink --option nope=1", 2)
 
 
@@ -150,6 +150,22 @@ def test_fit_then_forecast_continues_the_dates(table):
     np.testing.assert_allclose(written.y_mean, table.y[:60].mean())
     table[60:][["u"]].to_csv("plan.csv", index=False)
     assert "2024-03-04" in gpssm("forecast fit.nc --future-inputs plan.csv --recalibrate")
+
+
+def test_update_learns_from_the_rows_that_follow(table):
+    gpssm("fit data.csv --outputs y --inputs u --time day --backend constant --out fit.nc")
+    table[60:].to_csv("new.csv")
+    gpssm("update fit.nc new.csv --out later.nc")
+    assert [len(gp.load(name).data[0]) for name in ("fit.nc", "later.nc")] == [60, len(table)]
+    assert "has not seen" in gpssm("update later.nc new.csv --out again.nc", 2)
+
+
+def test_the_models_flags_reach_the_fit():
+    line = "fit data.csv --outputs y --inputs u --backend linear --out fit.nc --starts 1"
+    gpssm(f"{line} --feedthrough --sequence-offsets --likelihood gaussian")
+    model = gp.load("fit.nc").model
+    assert (model.feedthrough, model.sequence_offsets) == (True, True)
+    assert "--likelihood" in gpssm(f"{line} --likelihood poisson --overwrite", 2)
 
 
 def test_auto_fits_the_number_of_states_that_was_chosen(monkeypatch):

@@ -104,6 +104,12 @@ def test_a_wholly_missing_output_is_refused_by_name(method):
         gp.fit(gp.GPSSM(2), gp.Series(frame), method)
 
 
+@pytest.mark.parametrize("copy", [lambda y: y, lambda y: 1.8 * y + 32])
+def test_an_output_that_repeats_another_is_refused_by_name(copy):
+    with pytest.raises(ValueError, match="'y1' is a linear function of 'y0'"):
+        gp.fit(gp.GPSSM(1), gp.Series(np.c_[DATED.y, copy(DATED.y)]), "variational")
+
+
 def check_narrow_types():
     y, u = np.nan_to_num(10 * DATED.y, nan=500).round(), (10 * DATED.u).round()
     expected = results(y, u)
