@@ -22,6 +22,8 @@ from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.starts.trials import starting_at_its_end
 from gpssm_ppl.starts.weights import equally, weighed
 
+POOLED_ROWS = 30_000  # rows times starts, beyond which a fit runs from fewer of them
+
 
 class ConvergenceWarning(UserWarning):
     """A fit stopped before it met its own test of convergence."""
@@ -61,8 +63,8 @@ def fit(
     """Fit `model` to a Series, or a list of them, with the backend or baseline of that name.
 
     It runs from at most `starts` of the model's starts, and pools the results. By default that is
-    all of them, or the lead alone for samplers and backends of your own. Further keywords are the
-    backend's options. An unbound model is bound to the data first.
+    all of them, fewer on a long series, or the lead alone for samplers and backends of your own.
+    Further keywords are the backend's options. An unbound model is bound to the data first.
     """
     check_fit(model, data, backend, seed, options | {"starts": starts})
     began, model, sequences = time.perf_counter(), as_model(model), as_sequences(data)
@@ -70,7 +72,8 @@ def fit(
     if backend not in BASELINES:
         model = with_start(model, sequences) if model.binding else bind(model, sequences)
         rivals = [rival.replace(priors=model.priors) for rival in model.rivals]
-        models = [model, *rivals][: starts or (None if method_named(backend).pools else 1)]
+        affordable = POOLED_ROWS // sum(map(len, sequences)) * method_named(backend).pools
+        models = [model, *rivals][: starts or max(affordable, 1)]
     fitted = fit_from(models, sequences, backend, seed, options)
     return replace(fitted, seconds=time.perf_counter() - began)
 

@@ -39,6 +39,8 @@ from gpssm_ppl.numerics.linalg import (
 )
 from gpssm_ppl.numerics.quadrature import normal_nodes
 
+BLOCK = 64  # rows of padding that are skipped together
+
 # (part, state, inputs) -> (output, Cov(output, state))
 Rule = Callable[[Conditional, Gaussian, Array], tuple[Gaussian, Array]]
 
@@ -130,7 +132,7 @@ def run_filter(
 ) -> Filtered:
     """Filter a batch. `before` is the state ahead of a first row that continues a sequence.
 
-    A `roomy` batch has so much padding that it pays to skip it.
+    A `roomy` batch is whole blocks long, with so much padding that it pays to skip it.
     """
 
     def step(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
@@ -141,20 +143,25 @@ def run_filter(
         state, log_likelihood = update(system, predicted, output, output_cross, reading)
         return state, Filtered(state, predicted, cross_cov * ~first, output, log_likelihood)
 
-    def skip(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
+    def run(previous: Gaussian, rows: tuple) -> tuple[Gaussian, Filtered]:
+        # A gradient is faster if it recomputes each step than if it stores what is in it.
+        return jax.lax.scan(jax.checkpoint(step), previous, rows)
+
+    def skip(previous: Gaussian, rows: tuple) -> tuple[Gaussian, Filtered]:
         outputs, state = batch.y.shape[-1], system.initial
         output = Gaussian(jnp.zeros(outputs), jnp.eye(outputs))
-        return state, Filtered(state, state, jnp.zeros_like(state.cov), output, jnp.zeros(()))
+        nothing = Filtered(state, state, jnp.zeros_like(state.cov), output, jnp.zeros(()))
+        return state, jax.tree.map(lambda a: jnp.broadcast_to(a, (BLOCK, *a.shape)), nothing)
 
-    # A gradient is faster if it recomputes each step than if it stores what is in it.
-    @jax.checkpoint
-    def either(previous: Gaussian, row: tuple) -> tuple[Gaussian, Filtered]:
-        return (
-            jax.lax.cond(row[0], step, skip, previous, row[1]) if roomy else step(previous, row[1])
-        )
+    def block(previous: Gaussian, part: tuple) -> tuple[Gaussian, Filtered]:
+        return jax.lax.cond(part[0].any(), run, skip, previous, part[1])
 
-    rows = batch.real, (batch.drive, batch.first, system.read(batch))
-    return jax.lax.scan(either, system.initial if before is None else before, rows)[1]
+    first, rows = before or system.initial, (batch.drive, batch.first, system.read(batch))
+    if not roomy:
+        return run(first, rows)[1]
+    count = len(batch.y) // BLOCK
+    parts = jax.tree.map(lambda a: a.reshape(count, BLOCK, *a.shape[1:]), (batch.real, rows))
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), jax.lax.scan(block, first, parts)[1])
 
 
 def smooth(filtered: Filtered) -> Moments:

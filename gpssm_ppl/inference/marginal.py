@@ -61,7 +61,8 @@ from gpssm_ppl.numerics.runtime import compiled
 
 ROUND = 25  # iterations of L-BFGS between two Fisher informations
 CLIMBING_DAMPING, FIRST_DAMPING = 0.01, 1.0  # λ
-FEWEST_ROUNDS, MOST_ROUNDS, ROWS_A_ROUND = 2, 20, 250
+FEWEST_ROUNDS, ROWS_A_ROUND = 2, 250
+MOST_WORK = 5_000_000  # rows times iterations, so that a long series takes minutes
 STEP_SIZE, ACCEPTANCE = 0.3, 0.7
 WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
 SHORT = 64
@@ -72,8 +73,8 @@ class Options(NamedTuple):
     """The states integrated out by a Gaussian filter, and a short chain of HMC on the rest.
 
     Its climb ends when a round gains less than `tolerance` nats for each parameter, which fitting
-    noise alone could give, or at `early_stop` iterations: by default a tenth of the rows, from 50
-    to 500. It has not converged if `max_iterations` comes first.
+    noise alone could give, or at `early_stop` iterations: by default a tenth of the rows, but at
+    least 50, and fewer on a very long series. It has not converged if `max_iterations` comes first.
     """
 
     max_iterations: int = 1000
@@ -87,7 +88,7 @@ class Options(NamedTuple):
 def defaults(pooled: bool, resumed: bool) -> dict[str, int]:
     """A pool's members differ far more than the draws of one. A resumed fit is nearly there."""
     if resumed:
-        return {"early_stop": 10, "warmup": 2, "draws": 5 if pooled else 25, "leapfrog_steps": 3}
+        return {"early_stop": 10, "warmup": 1, "draws": 4 if pooled else 40, "leapfrog_steps": 2}
     return {"warmup": 6, "draws": 10, "leapfrog_steps": 4} if pooled else {}
 
 
@@ -126,7 +127,7 @@ def _filtered(rule: Rule, model: GPSSM, position: Position, rows: Batch) -> tupl
     """Of (window, time) rows."""
     system = model.state_space(model.constrain(position.free)[0]).given(position.v)
     if len(rows.y) == 1:  # XLA runs a plain loop much faster than a batch of one
-        filtered = run_filter(rule, system, rows.rows(0), roomy=True)
+        filtered = run_filter(rule, system, rows.rows(0), roomy=rows.y.shape[1] == WHOLE)
         return jax.tree.map(lambda leaf: leaf[None], filtered), system
     return jax.vmap(lambda window: run_filter(rule, system, window))(rows), system
 
@@ -265,7 +266,7 @@ def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
 
 def _climb(state: State, problem: Problem) -> State:
     options, rows = problem.options, problem.batch.length
-    rounds = np.clip(rows // ROWS_A_ROUND, FEWEST_ROUNDS, MOST_ROUNDS)
+    rounds = max(min(rows // ROWS_A_ROUND, MOST_WORK // (ROUND * rows)), FEWEST_ROUNDS)
 
     def precondition(_: Any, __: Any, vector: np.ndarray) -> np.ndarray:
         return state.information.solve(vector, CLIMBING_DAMPING)
@@ -321,7 +322,9 @@ def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
 def _smoothed(model: GPSSM, position: Position, batch: Batch, noise: Array) -> tuple[dict, Array]:
     """The sites at a position, and a draw of the states from the Gaussian smoother there."""
     sites = model.values(position.free) | position.v
-    filtered = run_filter(quadrature, model.state_space(sites).given(sites), batch, roomy=True)
+    filtered = run_filter(
+        quadrature, model.state_space(sites).given(sites), batch, roomy=len(batch.y) == WHOLE
+    )
     return sites, Chain.from_moments(smooth(filtered)).colour(noise)
 
 

@@ -57,7 +57,8 @@ def _measured(model: GPSSM, batch: Batch, free: dict, moving: dict, path: Array)
         transition = model.state_space(model.values(free | moving)).transition
         return transition.prior_mean(step_inputs(path, batch)) * ~batch.first[:, None]
 
-    leverage = {name: (slopes**2).sum(0) for name, slopes in jax.jacfwd(mean)(moving).items()}
+    slopes = jax.jacfwd(mean)(moving) if moving else {}
+    leverage = {name: (slope**2).sum(0) for name, slope in slopes.items()}
     peak = model.state_space(model.values(free)).read(batch).peak
     precision = 0.0 if peak.variance is None else (batch.observed / peak.variance).sum(0)
     return leverage, jnp.maximum(batch.observed.sum(0), 1) / (precision + 1e-3)

@@ -75,9 +75,10 @@ def check_distinct_outputs(sequences: Sequence[Series]) -> None:
     left = np.abs(np.diag(np.linalg.qr(centred, "r")))
     if (copies := left < ALIKE * np.linalg.norm(centred, axis=0)).any():
         place = copies.argmax()
+        earlier = ", ".join(map(repr, names[:place]))
         raise ValueError(
-            f"Output {names[place]!r} is a linear function of {', '.join(map(repr, names[:place]))}, "
-            "noise and all, so it adds nothing. Leave it out."
+            f"Output {names[place]!r} is a linear function of {earlier}, noise and all, so it adds "
+            "nothing. Leave it out."
         )
 
 

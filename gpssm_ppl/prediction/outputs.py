@@ -48,7 +48,9 @@ def _draws(
         others = batch.observed & ~jnp.eye(mean.shape[1], dtype=bool)[:, None]
         densities = log_normal(batch.y, row, batch.observed) - log_normal(batch.y, row, others)
         densities = (densities.T - jnp.log(scaling.y.scale)) * batch.observed
-        return OutputDraws(*map(scaling.y.restore, (signal, replicated)), densities), None
+        return OutputDraws(
+            scaling.y.restore(signal), scaling.y.restore(replicated), densities
+        ), None
 
     return jax.lax.map(one, (sites, paths, keys))
 

@@ -98,21 +98,26 @@ def test_sweeps_reach_the_grid_solution(emission, exact, windowed):
 
 
 def test_frigolas_mini_batches_reach_the_answer_of_the_whole_series():
-    rng, x = np.random.default_rng(0), np.zeros(790)
+    """One seed cannot show a bias: two fits of the whole series differ by up to 0.4 sds of f."""
+    rng, x = np.random.default_rng(0), np.zeros(190)
     for t in range(1, len(x)):
         x[t] = 2 * np.sin(2 * x[t - 1]) + 0.3 * rng.normal()
     y = x + 0.15 * rng.normal(size=len(x))
-    data = [gp.Series(y[:70]), gp.Series(np.where(np.arange(720) % 17 == 5, np.nan, y[70:]))]
+    data = [gp.Series(y[:70]), gp.Series(np.where(np.arange(120) % 17 == 5, np.nan, y[70:]))]
     model = gp.bind(gp.GPSSM(1, 12, priors={"observation_noise": 0.15}), data, start=y[:, None])
-    whole, windowed = (gp.fit(model, data, "frigola", window=rows) for rows in (512, 64))
-    assert windowed.converged
-    assert windowed.objective_trace[-20:].std() > whole.objective_trace[-20:].std()  # mini-batches
-    noises = (fit.posterior.sites["process_noise"] for fit in (whole, windowed))
+    both = [
+        [gp.fit(model, data, "frigola", window=rows, seed=seed) for seed in range(6)]
+        for rows in (512, 16)
+    ]
+    assert all(fit.converged for fit in both[1])
+    whole, windowed = (fits[0].objective_trace[-20:].std() for fits in both)
+    assert windowed > whole  # it did take the series in parts
+    noises = (np.mean([fit.posterior.sites["process_noise"] for fit in fits]) for fits in both)
     np.testing.assert_allclose(*noises, rtol=0.1)
     points = np.linspace(-2, 2, 9)
-    states = whole.states(), windowed.states()
-    f = whole.transition(points), windowed.transition(points)
-    # q(v) is narrower than the scatter of its mean between seeds, so Q is the yardstick for f.
-    for (expected, found), allowed in ((states, 0.4 * states[0].std(0)), (f, 0.2 * 0.3)):
-        assert np.mean(((found.mean(0) - expected.mean(0)) / allowed) ** 2) < 1
-        assert np.mean(found.std(0) / expected.std(0)) == pytest.approx(1, abs=0.15)
+    for draws in (gp.Fit.states, lambda fit: fit.transition(points)):
+        expected, found = (np.array([draws(fit) for fit in fits]) for fits in both)
+        sd = expected.std(1).mean(0)
+        shift = (found.mean((0, 1)) - expected.mean((0, 1))) / sd
+        assert np.sqrt(np.mean(shift**2)) < 0.4
+        assert np.mean(found.std(1) / sd) == pytest.approx(1, abs=0.15)
