@@ -10,7 +10,7 @@ import scoringrules
 from gpssm_ppl.calibration.holdout import Holdout
 from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.prediction.forecast import Forecast
-from gpssm_ppl.prediction.recalibration import error_sizes, stretch_at
+from gpssm_ppl.prediction.recalibration import error_sizes, in_widths_of, misses, stretch_at
 
 KEPT_DRAWS = 250  # of each one-step forecast, for ArviZ
 ALL = slice(None)
@@ -74,12 +74,15 @@ def score_forecasts(forecasts: Iterable[Forecast], holdout: Holdout) -> Scores:
     draws: list[np.ndarray] = []
     kept: dict[str, np.ndarray] = {}
     for _, origins in holdout.stretches:
-        sizes = np.full((len(origins), *y.shape[1:]), np.nan)
+        sizes, distances = np.full((2, len(origins), *y.shape[1:]), np.nan)
         for place, (origin, forecast) in enumerate(zip(origins, forecasts, strict=False)):
             steps = len(forecast.index)
-            outcome, stretch = y[len(draws), :steps], stretch_at(sizes, origins, origin, False)
+            outcome = y[len(draws), :steps]
+            as_wide = in_widths_of(forecast.samples, distances[:, :steps])
+            stretch = stretch_at(sizes[:, :steps], as_wide, origins, origin, False)
+            distances[place, :steps] = misses(forecast.samples, outcome)
             sizes[place, :steps] = error_sizes(forecast.samples, outcome, forecast.is_discrete)
-            mended = forecast if stretch is None else forecast.stretched(stretch[:steps])
+            mended = forecast if stretch is None else forecast.stretched(stretch)
             for name, values in _score(forecast, mended, outcome).items():
                 if name not in kept:
                     kept[name] = np.full(y.shape[: values.ndim + 1], np.nan)

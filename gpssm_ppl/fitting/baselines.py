@@ -2,8 +2,8 @@
 filtered, forecast, scored and saved by the same code as any backend.
 
 They get the model's likelihood, feedthrough and offsets. Each is first fitted as a Gaussian model
-of the signals. Under another likelihood, its noises, its readout and that likelihood's sites then
-climb the filter's likelihood of the outputs themselves.
+of the signals. Under another likelihood, all its sites but the GP's then climb the filter's
+likelihood of the outputs themselves.
 """
 
 from dataclasses import replace
@@ -115,8 +115,10 @@ def _linear_posterior(
         "emission_matrix": linear.readout.matrix @ axes,
         "emission_offset": linear.readout.offset,
     }
-    held = in_own_units(shell, own, only=("mean_matrix", "mean_offset"))
-    return _posterior(shell.replace(priors=shell.priors | held), training, own, {}, key, **fields)
+    if shell.likelihood == "gaussian" or not matrix.any():  # nothing is left to learn of it
+        held = in_own_units(shell, own, only=("mean_matrix", "mean_offset"))
+        shell = shell.replace(priors=shell.priors | held)
+    return _posterior(shell, training, own, {}, key, **fields)
 
 
 def constant(model: GPSSM, data: list[Series], key: Array) -> Posterior:

@@ -8,6 +8,10 @@ Step h of a new forecast is stretched by the weighted 90% point of r among steps
 independent errors that point is taken at 0.9 (1 + c/n). On evidence of failure c = 1, as in
 conformal prediction, and otherwise less. A narrowing stops at its upper confidence bound.
 
+A burst of errors under narrow forecasts gives a huge r, which would ruin the wide or quiet
+forecasts after it. So an automatic stretch goes no further than the past errors themselves would
+need, measured against the new interval, nor far beyond what the very latest errors need.
+
 The evidence that intervals are failing is a χ² test of the mean of (1.645 r)², at a few steps and
 two memories. Each error counts for at most CAP, so that no lone outlier is evidence.
 """
@@ -29,6 +33,7 @@ NEAR = 0.6  # the width, in the logarithm of the step, over which errors are sha
 TESTED_STEPS, MEMORIES = (1, 3, 8, 20), (HALF_LIFE / 2, 4 * HALF_LIFE)
 CHANCE, CAP = 2e-3, 4.0  # of each test; in standard deviations
 LONGEST = {"auto": 30, True: 100}  # backtests. Later steps are stretched like the last
+LATEST, BEYOND = 5, 1.5  # the half-life of the very latest errors; how far past them to stretch
 FEW = 5  # independent errors, which are no ground for narrowing
 FEWEST_BACKTESTS = 10
 WARM_UP = 5  # rows that only find the state
@@ -45,6 +50,17 @@ def error_sizes(samples: np.ndarray, y: np.ndarray, discrete: bool) -> np.ndarra
         return np.abs(ndtri(ranks(samples, y, np.random.default_rng(0)))) / Z
     lower, middle, upper = np.quantile(samples, [0.05, 0.5, 0.95], 0, method="hazen")
     return np.abs(y - middle) / (np.where(y > middle, upper - middle, middle - lower) + 1e-300)
+
+
+def misses(samples: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Each outcome's distance from the median of (draw, ...) samples."""
+    return np.abs(y - np.median(samples, 0))
+
+
+def in_widths_of(samples: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """(origin, step, output) misses as r, had their forecasts been as wide as these samples."""
+    lower, upper = np.quantile(samples, [0.05, 0.95], 0, method="hazen")
+    return 2 * distances / np.maximum(upper - lower, 1e-150)
 
 
 class Record:
@@ -93,10 +109,17 @@ class Record:
             factors[place] = max(found, min(at_most, 1.0))
         return np.maximum(factors, 0.05)
 
+    def latest(self) -> float:
+        weights = self.known * 0.5 ** (self.age.clip(0) / LATEST)
+        return float(np.quantile(self.sizes, 0.9, weights=weights, method="inverted_cdf"))
 
-def stretch_at(sizes: np.ndarray, origins: np.ndarray, at: int, always: bool) -> np.ndarray | None:
+
+def stretch_at(
+    sizes: np.ndarray, as_wide: np.ndarray, origins: np.ndarray, at: int, always: bool
+) -> np.ndarray | None:
     """The (step, output) stretch of a forecast from `at`, given (origin, step, output) sizes.
 
+    `as_wide` are the same errors in widths of the new forecast.
     Unless `always`, it only widens, and only outputs with evidence. None if it changes nothing.
     """
     recent = np.flatnonzero(origins < at)[-4 * ORIGINS :]
@@ -108,7 +131,9 @@ def stretch_at(sizes: np.ndarray, origins: np.ndarray, at: int, always: bool) ->
         if always:
             factors[:, output] = record.stretch(caution=0.3)
         elif record.is_failing(CHANCE / sizes.shape[2]):
-            factors[:, output] = np.maximum(record.stretch(caution=1.0), 1.0)
+            needed = Record(as_wide[recent, :, output], origins[recent], at).stretch(caution=1.0)
+            most = np.minimum(needed, BEYOND * record.latest())
+            factors[:, output] = np.maximum(np.minimum(record.stretch(caution=1.0), most), 1.0)
     return factors if always or (factors != 1).any() else None
 
 
@@ -147,8 +172,11 @@ def checked_forecast(
     if len(origins) < FEWEST_BACKTESTS and not always:
         return forecast
     steps = min(horizon, LONGEST[recalibrate])
-    sizes = error_sizes(*forecaster.backtests(states, past, origins, steps), forecast.is_discrete)
-    if (stretch := stretch_at(sizes, origins, origin, always)) is None:
+    backtests = forecaster.backtests(states, past, origins, steps)
+    sizes = error_sizes(*backtests, forecast.is_discrete)
+    distances = misses(*backtests) * forecaster.model.output_units.scale
+    as_wide = in_widths_of(forecast.samples[:, :steps], distances)
+    if (stretch := stretch_at(sizes, as_wide, origins, origin, always)) is None:
         return forecast
     if not always and forecaster.method != "sample":
         message = (

@@ -20,7 +20,7 @@ def sizes_of_the_unit_noise_model(y, origins):
 
 
 def stretches(sizes, origins, always):
-    found = [stretch_at(sizes, origins, origin, always) for origin in origins]
+    found = [stretch_at(sizes, sizes, origins, origin, always) for origin in origins]
     return np.array([np.ones(sizes.shape[1:]) if one is None else one for one in found])
 
 
@@ -41,7 +41,8 @@ def test_coverage_is_restored_whatever_the_true_noise(noise, always):
 def test_right_forecasts_are_seldom_touched():
     origins = np.arange(20, 220, 2)
     sizes = (sizes_of_the_unit_noise_model(autoregression(s, 230), origins) for s in range(400))
-    assert np.mean([stretch_at(each, origins, 220, False) is not None for each in sizes]) < 0.015
+    found = [stretch_at(each, each, origins, 220, False) for each in sizes]
+    assert np.mean([stretch is not None for stretch in found]) < 0.015
 
 
 def test_skewed_errors_do_not_lead_away_from_the_level():
@@ -59,7 +60,7 @@ def test_only_outcomes_before_the_origin_count():
     sizes = sizes_of_the_unit_noise_model(autoregression(0, 90, 2.0), origins)
     rows = (origins[:, None] + np.arange(STEPS))[..., None]
     plain, later, last = (
-        stretch_at(np.where(changed, 50.0, sizes), origins, 50, True)
+        stretch_at(np.where(changed, 50.0, sizes), sizes, origins, 50, True)
         for changed in (False, rows >= 50, rows == 49)
     )
     np.testing.assert_array_equal(plain, later)
@@ -67,7 +68,17 @@ def test_only_outcomes_before_the_origin_count():
 
 
 def test_one_lucky_forecast_does_not_narrow_the_next():
-    assert (stretch_at(np.full((1, STEPS, 1), 0.01), np.array([5]), 30, True) >= 1).all()
+    sizes = np.full((1, STEPS, 1), 0.01)
+    assert (stretch_at(sizes, sizes, np.array([5]), 30, True) >= 1).all()
+
+
+def test_a_burst_of_errors_stretches_neither_wide_forecasts_nor_those_long_after_it():
+    origins = np.arange(100)
+    rows = (origins[:, None] + np.arange(STEPS))[..., None]
+    sizes = np.where((rows >= 50) & (rows < 70), 6.0, 0.5)
+    np.testing.assert_allclose(stretch_at(sizes, sizes, origins, 70, False), 6)
+    np.testing.assert_allclose(stretch_at(sizes, sizes / 4, origins, 70, False), 1.5)
+    assert stretch_at(sizes, sizes, origins, 100, False) is None
 
 
 def test_a_noisier_history_widens_the_default_forecast_which_says_so(fit):
