@@ -10,7 +10,7 @@ import scoringrules
 from gpssm_ppl.calibration.holdout import Holdout
 from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.prediction.forecast import Forecast
-from gpssm_ppl.prediction.recalibration import error_sizes, in_widths_of, misses, stretch_at
+from gpssm_ppl.prediction.recalibration import error_sizes, half_width, misses, stretch_at
 
 KEPT_DRAWS = 250  # of each one-step forecast, for ArviZ
 ALL = slice(None)
@@ -78,8 +78,8 @@ def score_forecasts(forecasts: Iterable[Forecast], holdout: Holdout) -> Scores:
         for place, (origin, forecast) in enumerate(zip(origins, forecasts, strict=False)):
             steps = len(forecast.index)
             outcome = y[len(draws), :steps]
-            as_wide = in_widths_of(forecast.samples, distances[:, :steps])
-            stretch = stretch_at(sizes[:, :steps], as_wide, origins, origin, False)
+            past = sizes[:, :steps], distances[:, :steps]
+            stretch = stretch_at(*past, half_width(forecast.samples), origins, origin, False)
             distances[place, :steps] = misses(forecast.samples, outcome)
             sizes[place, :steps] = error_sizes(forecast.samples, outcome, forecast.is_discrete)
             mended = forecast if stretch is None else forecast.stretched(stretch)

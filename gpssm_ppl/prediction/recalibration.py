@@ -57,10 +57,9 @@ def misses(samples: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.abs(y - np.median(samples, 0))
 
 
-def in_widths_of(samples: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """(origin, step, output) misses as r, had their forecasts been as wide as these samples."""
+def half_width(samples: np.ndarray) -> np.ndarray:
     lower, upper = np.quantile(samples, [0.05, 0.95], 0, method="hazen")
-    return 2 * distances / np.maximum(upper - lower, 1e-150)
+    return np.maximum(upper - lower, 1e-150) / 2
 
 
 class Record:
@@ -96,6 +95,10 @@ class Record:
                     return True
         return False
 
+    def _point(self, weights: np.ndarray, count: float, caution: float) -> float:
+        level = min(0.9 * (1 + caution / count), 0.98)
+        return float(np.quantile(self.sizes, level, weights=weights, method="inverted_cdf"))
+
     def stretch(self, caution: float) -> np.ndarray:
         factors = np.ones(len(self.steps))
         for place, step in enumerate(self.steps):
@@ -103,23 +106,31 @@ class Record:
             if count < 1:
                 factors[place] = max(factors[place - 1], 1.0)
                 continue
-            level = min(0.9 * (1 + caution / count), 0.98)
-            found = np.quantile(self.sizes, level, weights=weights, method="inverted_cdf")
+            found = self._point(weights, count, caution)
             at_most = found * np.sqrt(count / chdtri(count, 0.9)) if count > FEW else 1.0
             factors[place] = max(found, min(at_most, 1.0))
         return np.maximum(factors, 0.05)
 
+    def reach(self) -> np.ndarray:
+        """For each step, the size that nine in ten errors near it stayed under, if any is known."""
+        weighed = (self._weights(step, HALF_LIFE) for step in self.steps)
+        return np.array([self._point(*each, 1.0) if each[1] >= 1 else np.inf for each in weighed])
+
     def latest(self) -> float:
-        weights = self.known * 0.5 ** (self.age.clip(0) / LATEST)
-        return float(np.quantile(self.sizes, 0.9, weights=weights, method="inverted_cdf"))
+        return self._point(self.known * 0.5 ** (self.age.clip(0) / LATEST), 1, caution=0.0)
 
 
 def stretch_at(
-    sizes: np.ndarray, as_wide: np.ndarray, origins: np.ndarray, at: int, always: bool
+    sizes: np.ndarray,
+    distances: np.ndarray,
+    width: np.ndarray,
+    origins: np.ndarray,
+    at: int,
+    always: bool,
 ) -> np.ndarray | None:
     """The (step, output) stretch of a forecast from `at`, given (origin, step, output) sizes.
 
-    `as_wide` are the same errors in widths of the new forecast.
+    `distances` are the same errors as `misses`, and `width` is the new forecast's `half_width`.
     Unless `always`, it only widens, and only outputs with evidence. None if it changes nothing.
     """
     recent = np.flatnonzero(origins < at)[-4 * ORIGINS :]
@@ -131,8 +142,8 @@ def stretch_at(
         if always:
             factors[:, output] = record.stretch(caution=0.3)
         elif record.is_failing(CHANCE / sizes.shape[2]):
-            needed = Record(as_wide[recent, :, output], origins[recent], at).stretch(caution=1.0)
-            most = np.minimum(needed, BEYOND * record.latest())
+            needed = Record(distances[recent, :, output], origins[recent], at).reach()
+            most = np.minimum(needed / width[:, output], BEYOND * record.latest())
             factors[:, output] = np.maximum(np.minimum(record.stretch(caution=1.0), most), 1.0)
     return factors if always or (factors != 1).any() else None
 
@@ -175,8 +186,8 @@ def checked_forecast(
     backtests = forecaster.backtests(states, past, origins, steps)
     sizes = error_sizes(*backtests, forecast.is_discrete)
     distances = misses(*backtests) * forecaster.model.output_units.scale
-    as_wide = in_widths_of(forecast.samples[:, :steps], distances)
-    if (stretch := stretch_at(sizes, as_wide, origins, origin, always)) is None:
+    width = half_width(forecast.samples[:, :steps])
+    if (stretch := stretch_at(sizes, distances, width, origins, origin, always)) is None:
         return forecast
     if not always and forecaster.method != "sample":
         message = (

@@ -19,8 +19,13 @@ def sizes_of_the_unit_noise_model(y, origins):
     return np.abs(errors / np.sqrt(np.cumsum(0.64**ahead)))[..., None] / norm.ppf(0.95)
 
 
+def at_width(sizes, origins, at, always, width=1.0):
+    """The stretch of a forecast of this width, after forecasts of width one."""
+    return stretch_at(sizes, sizes, np.full(sizes.shape[1:], width), origins, at, always)
+
+
 def stretches(sizes, origins, always):
-    found = [stretch_at(sizes, sizes, origins, origin, always) for origin in origins]
+    found = [at_width(sizes, origins, origin, always) for origin in origins]
     return np.array([np.ones(sizes.shape[1:]) if one is None else one for one in found])
 
 
@@ -41,7 +46,7 @@ def test_coverage_is_restored_whatever_the_true_noise(noise, always):
 def test_right_forecasts_are_seldom_touched():
     origins = np.arange(20, 220, 2)
     sizes = (sizes_of_the_unit_noise_model(autoregression(s, 230), origins) for s in range(400))
-    found = [stretch_at(each, each, origins, 220, False) for each in sizes]
+    found = [at_width(each, origins, 220, False) for each in sizes]
     assert np.mean([stretch is not None for stretch in found]) < 0.015
 
 
@@ -60,7 +65,7 @@ def test_only_outcomes_before_the_origin_count():
     sizes = sizes_of_the_unit_noise_model(autoregression(0, 90, 2.0), origins)
     rows = (origins[:, None] + np.arange(STEPS))[..., None]
     plain, later, last = (
-        stretch_at(np.where(changed, 50.0, sizes), sizes, origins, 50, True)
+        at_width(np.where(changed, 50.0, sizes), origins, 50, True)
         for changed in (False, rows >= 50, rows == 49)
     )
     np.testing.assert_array_equal(plain, later)
@@ -69,16 +74,16 @@ def test_only_outcomes_before_the_origin_count():
 
 def test_one_lucky_forecast_does_not_narrow_the_next():
     sizes = np.full((1, STEPS, 1), 0.01)
-    assert (stretch_at(sizes, sizes, np.array([5]), 30, True) >= 1).all()
+    assert (at_width(sizes, np.array([5]), 30, True) >= 1).all()
 
 
 def test_a_burst_of_errors_stretches_neither_wide_forecasts_nor_those_long_after_it():
     origins = np.arange(100)
     rows = (origins[:, None] + np.arange(STEPS))[..., None]
     sizes = np.where((rows >= 50) & (rows < 70), 6.0, 0.5)
-    np.testing.assert_allclose(stretch_at(sizes, sizes, origins, 70, False), 6)
-    np.testing.assert_allclose(stretch_at(sizes, sizes / 4, origins, 70, False), 1.5)
-    assert stretch_at(sizes, sizes, origins, 100, False) is None
+    np.testing.assert_allclose(at_width(sizes, origins, 70, False), 6)
+    np.testing.assert_allclose(at_width(sizes, origins, 70, False, 4.0), 1.5)
+    assert at_width(sizes, origins, 100, False) is None
 
 
 def test_a_noisier_history_widens_the_default_forecast_which_says_so(fit):
