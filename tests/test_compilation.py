@@ -42,6 +42,7 @@ def test_compilations_are_seen():
 
 
 @pytest.mark.parametrize("backend", [*gp.backends(), "constant", "linear", "gp-narx"])
+@pytest.mark.slow
 def test_a_second_fit_and_forecast_compile_nothing(backend):
     fit_and_forecast(backend, 0)
     with compilations() as names:
@@ -50,6 +51,7 @@ def test_a_second_fit_and_forecast_compile_nothing(backend):
     assert names == []
 
 
+@pytest.mark.slow
 def test_twenty_fits_leave_no_arrays_behind():
     counts = []
     for seed in range(20):

@@ -128,6 +128,7 @@ def test_a_fit_that_stops_early_says_so(backend):
     assert fit.to_arviz()["posterior"].attrs["converged"] == 0
 
 
+@pytest.mark.slow
 def test_pgas_agrees_with_long_runs_of_nuts():
     def quantities(backend, **options):
         posterior = short_fit(*problem(), backend, **options).posterior

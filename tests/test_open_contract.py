@@ -15,6 +15,7 @@ import gpssm_ppl as gp
 from gpssm_ppl.data.simulation import LIKELIHOODS
 from gpssm_ppl.inference.registry import BACKENDS, BASELINE_NAMES
 
+pytestmark = pytest.mark.slow
 ROWS, KEEP = 60, 0.7
 
 
@@ -33,16 +34,11 @@ def trapped_as_it_is(signal):
 
 
 OTHERS = [*LIKELIHOODS[1:], trapped]
-# Each method meets two likelihoods. One pair runs by default, and the rest are slow tests.
-QUICK = [("marginal", "negative_binomial")]
+# Each method meets two likelihoods.
 PAIRS = [
-    *QUICK,
-    *(
-        pytest.param(method, likelihood, marks=pytest.mark.slow)
-        for place, method in enumerate([*BACKENDS, *BASELINE_NAMES])
-        for likelihood in (OTHERS[place % 5], OTHERS[(place + 2) % 5])
-        if (method, likelihood) not in QUICK
-    ),
+    (method, likelihood)
+    for place, method in enumerate([*BACKENDS, *BASELINE_NAMES])
+    for likelihood in (OTHERS[place % 5], OTHERS[(place + 2) % 5])
 ]
 every_pair = pytest.mark.parametrize(("method", "likelihood"), PAIRS)
 

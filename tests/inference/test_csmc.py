@@ -97,6 +97,7 @@ def test_sweeps_reach_the_grid_solution(emission, exact, windowed):
         assert distance(grid_moments(on_grid, exact, windowed, trace_term=0.0)) > 8
 
 
+@pytest.mark.slow
 def test_frigolas_mini_batches_reach_the_answer_of_the_whole_series():
     """One seed cannot show a bias: two fits of the whole series differ by up to 0.4 sds of f."""
     rng, x = np.random.default_rng(0), np.zeros(190)

@@ -143,9 +143,10 @@ OPEN = gp.GPSSM(
 
 @pytest.mark.parametrize(
     ("model", "count"),
-    [(MODEL, 20), pytest.param(OPEN, 24, marks=pytest.mark.slow)],
+    [(MODEL, 20), (OPEN, 24)],
     ids=["a hidden state", "counts and the user's sites"],
 )
+@pytest.mark.slow
 def test_pgas_leaves_the_joint_distribution_alone(model, count):
     scores, rates = drifts(model, DATA)
     assert len(scores) == count
@@ -155,6 +156,7 @@ def test_pgas_leaves_the_joint_distribution_alone(model, count):
         assert rates[move] > 0.4, rates
 
 
+@pytest.mark.slow
 def test_a_joint_move_without_its_jacobian_does_not():
     scores, _ = drifts(MODEL, DATA, fault=1.0)
     assert max(map(abs, scores.values())) > 2 * LIMIT

@@ -52,6 +52,7 @@ OPEN = {"mean": damped, "kernel": "matern52", "likelihood": "student_t", "sequen
     ("emission", "state_dim", "settings"),
     [("linear", 2, {}), ("gp", 1, {"feedthrough": True}), ("identity", 1, OPEN)],
 )
+@pytest.mark.slow
 def test_the_closed_form_is_numpyros_monte_carlo_elbo(emission, state_dim, settings):
     model, data = problem(emission, state_dim, **settings)
     guide, rng = gp.GaussianMarkovGuide(model, data), np.random.default_rng(1)
@@ -70,6 +71,7 @@ def test_the_closed_form_is_numpyros_monte_carlo_elbo(emission, state_dim, setti
     assert abs(sampled.mean() - exact) < 3.5 * error
 
 
+@pytest.mark.slow
 def test_svi_climbs_the_same_bound_with_either_loss():
     model, data = problem("identity", 1)
     guide = gp.GaussianMarkovGuide(model, data)

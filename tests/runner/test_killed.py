@@ -48,6 +48,7 @@ def alive(process):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_neither_workers_nor_partial_files_outlast_a_signal(tmp_path, number, status):
     with subprocess.Popen(
         [sys.executable, "-c", BUSY], cwd=tmp_path, stdout=subprocess.PIPE

@@ -44,6 +44,7 @@ def test_subspace_states_span_those_of_a_linear_system():
         assert unexplained(subspace_states(batch, 2, 5, outputs_first)[5:], x[5:]).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_the_default_start_uses_a_hidden_state_and_beats_the_linear_model():
     data = oscillator(300)[0]
     fit, linear = (gp.fit(MODEL, data[:190], name) for name in ("variational", "linear"))
@@ -72,6 +73,7 @@ def test_a_start_of_ones_own_is_kept():
     np.testing.assert_allclose(model.binding.scaling.x.restore(model.start.states), x, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_number_of_states_is_found():
     choice = gp.choose_state_dim(MODEL, oscillator(250)[0], [1, 2])
     assert choice.best == 2
