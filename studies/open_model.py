@@ -12,6 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from scipy.stats import norm, poisson
+from scoringrules import crps_ensemble
 
 import gpssm_ppl as gp
 from studies import common
@@ -78,16 +79,29 @@ def rate(method: str, seed: int, rows: int) -> dict[str, float]:
 
 
 def panel(method: str, seed: int, rows: int) -> dict[str, float]:
-    """New sequences' CRPS, over that of the same method with every level taken out beforehand."""
+    """New sequences' CRPS, over that of the same method with every level taken out beforehand.
+
+    The score is of forecasts from the tenth row on, and `early` of those from the fifth.
+    """
     runs = [gp.simulate("kink", rows // 6, 100 * seed + place).data for place in range(24)]
     levels = np.random.default_rng(seed).normal(0, 5, 24)
     shifted = [gp.Series(run.y + level) for run, level in zip(runs, levels, strict=True)]
-    settings = {"continues": False, "baselines": False, "draws": 250, "stride": 10, "threads": 1}
-    unknown, known = (
-        gp.compare(model, data[:12], data[12:], [method], 3, seed, **settings).table.loc[method]
-        for model, data in ((gp.GPSSM(sequence_offsets=True), shifted), (gp.GPSSM(), runs))
-    )
-    return {"score": unknown.crps / known.crps} | unknown[["coverage_90", "converged"]].to_dict()
+    origins, scores = range(5, rows // 6 + 1 - 3, min(5, rows // 30)), []
+    for model, data in ((gp.GPSSM(), runs), (gp.GPSSM(sequence_offsets=True), shifted)):
+        fit = gp.fit(model, data[:12], method, seed=seed)
+        forecasts = [
+            fit.rolling_forecasts(s, origins, 3, draws=250, joint=False) for s in data[12:]
+        ]
+        draws = np.array([[forecast.samples.T[0] for forecast in each] for each in forecasts])
+        y = np.array([[s.y[origin : origin + 3, 0] for origin in origins] for s in data[12:]])
+        scores.append(crps_ensemble(y, draws).mean((0, 2)))
+    (known, unknown), (low, high) = scores, np.quantile(draws, [0.05, 0.95], -1)
+    return {
+        "score": unknown[1:].mean() / known[1:].mean(),
+        "early": unknown[0] / known[0],
+        "coverage_90": np.mean((low <= y) & (y <= high)),
+        "converged": fit.converged,
+    }
 
 
 def record(path: Path, likelihood: str) -> dict[str, float]:

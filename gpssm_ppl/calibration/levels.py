@@ -2,7 +2,8 @@
 
 Forecasts can be well calibrated while all of these are wrong, so each is scored apart. A state
 has a scale only where a known emission pins it. Elsewhere any invertible map of the states gives
-the same outputs, and only the noise-free outputs g(x) and the observation noise can be compared.
+the same outputs, and only what it leaves alone can be compared: the noise-free outputs g(x), their
+response to a step in each input, the observation noise, and forecasts.
 """
 
 from collections.abc import Sequence
@@ -17,19 +18,21 @@ from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.models.batch import lagged
 from gpssm_ppl.prediction.outputs import output_draws
+from gpssm_ppl.prediction.responses import response_draws, true_response
 
 NOISES = ("process_noise", "observation_noise")
 SCORES = ("rmse", "nll", "coverage_90", "width_90", "estimate", "truth")
 WITHOUT_STATES = ("constant", "gp-narx")  # their one noise stands for all that they leave out
 POINTS = 256  # visited points at which f is compared
+ORIGINS, HORIZON = 8, 10  # of the forecasts within the training data that two fits are compared on
 
 
 def calibration_levels(fit: Fit, truth: Simulation | Sequence[Simulation]) -> pd.DataFrame:
     """Scores of the fit's beliefs against the simulation that gave its training data.
 
     The rows are `states`, `transition`, `process_noise` and `observation_noise`. Where the states
-    have no pinned scale, `noise_free_outputs` replaces the first three. `nll` is that of a
-    Gaussian with the draws' mean and variance, and is NaN for a point estimate.
+    have no pinned scale, `noise_free_outputs` and `step_response` replace the first three. `nll`
+    is that of a Gaussian with the draws' mean and variance, and is NaN for a point estimate.
     """
     runs = list(truth) if isinstance(truth, Sequence) else [truth]
     if not runs or not all(isinstance(run, Simulation) for run in runs):
@@ -51,9 +54,13 @@ def calibration_levels(fit: Fit, truth: Simulation | Sequence[Simulation]) -> pd
     if pinned:
         points = x, u = _visited(fit, states)
         true["transition"] = system.transition(x, u[:, : len(fit.data[0].input_names)])
+    elif _is_driven(fit) and fit.data[0].u.shape[1] == runs[0].data.u.shape[1]:
+        true["step_response"] = true_response(runs)
     rows = {}
     for level, draws in _beliefs(fit, points).items():
-        if level == "observation_noise" and fit.model.likelihood != system.likelihood:
+        if level not in true or (
+            level == "observation_noise" and fit.model.likelihood != system.likelihood
+        ):
             continue
         rows[level] = _scores(draws, true[level])
         if level in NOISES:
@@ -66,7 +73,7 @@ def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
 
     `shift` is the root mean square gap between the means, in the reference's standard deviations.
     `sd_ratio` is the median of the fit's standard deviations over the reference's. What the
-    reference holds fixed is left out.
+    reference holds fixed is left out. Where the states have no pinned scale, `forecasts` is added.
     """
     if not reference.converged:
         raise ValueError(f"The {reference.backend} fit did not converge, so it is no reference.")
@@ -80,7 +87,10 @@ def distance_from_reference(fit: Fit, reference: Fit) -> pd.DataFrame:
     pinned = readout is not None and _reads(fit, states, states @ readout[0].T + readout[1])
     points = _visited(reference, states) if pinned else None
     exact, rows = _beliefs(reference, points), {}
-    for level, draws in _beliefs(fit, _visited(fit, states) if pinned else None).items():
+    beliefs = _beliefs(fit, _visited(fit, states) if pinned else None)
+    if beliefs and not pinned:
+        exact["forecasts"], beliefs["forecasts"] = _forecasts(reference), _forecasts(fit)
+    for level, draws in beliefs.items():
         sd = _sd(exact[level])
         if (varies := sd > 0).any():
             rows[level] = {
@@ -137,6 +147,18 @@ def _visited(fit: Fit, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return states[steps - 1], u[steps]
 
 
+def _is_driven(fit: Fit) -> bool:
+    return bool(np.ptp(np.concatenate([series.u for series in fit.data]), 0).any())
+
+
+def _forecasts(fit: Fit) -> np.ndarray:
+    """Draws of raw forecasts from origins in the second half of the longest training sequence."""
+    series = max(fit.data, key=len)
+    origins = np.unique(np.linspace(len(series) // 2, len(series) - 1, ORIGINS).astype(int))
+    forecasts = fit.rolling_forecasts(series, origins.tolist(), HORIZON, joint=False)
+    return np.concatenate([forecast.samples for forecast in forecasts], 1)
+
+
 def _beliefs(fit: Fit, points: tuple[np.ndarray, np.ndarray] | None) -> dict[str, np.ndarray]:
     """Draws at each level that is identified. `points` is None unless the states are pinned."""
     if fit.backend in WITHOUT_STATES:
@@ -146,7 +168,10 @@ def _beliefs(fit: Fit, points: tuple[np.ndarray, np.ndarray] | None) -> dict[str
     if points is None:
         signals = output_draws(fit.posterior, fit.data)[1].signal
         noises.pop("process_noise")
-        return {"noise_free_outputs": signals} | noises
+        response = (
+            {"step_response": response_draws(fit.posterior, fit.data)} if _is_driven(fit) else {}
+        )
+        return {"noise_free_outputs": signals} | response | noises
     return {"states": fit.states(), "transition": fit.transition(*points), **noises}
 
 

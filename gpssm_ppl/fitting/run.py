@@ -19,6 +19,7 @@ from gpssm_ppl.inference.registry import BACKENDS, DEFAULT, Backend
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.progress import within
 from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.numerics.threads import in_threads
 from gpssm_ppl.starts.trials import starting_at_its_end
 from gpssm_ppl.starts.weights import equally, weighed
 
@@ -87,16 +88,20 @@ def fit_from(
     resumed: bool = False,
 ) -> Fit:
     """The pool of a backend's runs from these starts. One that fails is dropped, unless all do."""
-    posteriors, errors = [], []
-    chosen = method_named(backend).defaults(len(models) > 1, resumed) | options
-    for place, model in enumerate(models):
+    method = method_named(backend)
+    chosen = method.defaults(len(models) > 1, resumed) | options
+
+    def attempt(place: int) -> Posterior | FloatingPointError:
         key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
         try:
             with within(f"start {place + 1} of {len(models)}, " * (len(models) > 1)):
-                posteriors.append(_run(backend, model, sequences, key, chosen))
+                return _run(backend, models[place], sequences, key, chosen)
         except FloatingPointError as error:
-            errors.append(error)
-    if not posteriors:
+            return error
+
+    results = in_threads(attempt, range(len(models)), models[0].threads if method.pools else 1)
+    errors = [result for result in results if isinstance(result, FloatingPointError)]
+    if not (posteriors := [result for result in results if isinstance(result, Posterior)]):
         raise errors[0]
     members, weights = equally(posteriors) if resumed else weighed(posteriors, sequences)
     lead = members[0]

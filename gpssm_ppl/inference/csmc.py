@@ -61,11 +61,20 @@ def _factor(
     return Gaussian(mean, cov), -(counted * variance / diagonal(part.noise_cov)).sum(-1) / 2
 
 
-def _choose(log_weights: Array, uniforms: Array) -> Array:
+def choose(log_weights: Array, uniforms: Array) -> Array:
     """Indices drawn by inverting the weights' distribution function."""
     count = len(log_weights)
     totals = jnp.tri(count) @ jnp.exp(log_weights - log_weights.max())
     return (uniforms[..., None] * totals[-1] > totals[:-1]).sum(-1)
+
+
+def traced_back(particles: Array, ancestors: Array, last: Array) -> Array:
+    """The path of the particle `last` and its ancestors."""
+
+    def step(index: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return row[1][index], row[0][index]
+
+    return jax.lax.scan(step, last, (particles, ancestors), reverse=True)[1]
 
 
 def sweep(
@@ -104,9 +113,9 @@ def sweep(
         gain = matmul(transpose(cross_cov), observed_precision(spread + noise, row.observed)[0])
         surplus = log_normal(target, Gaussian(expected, spread + noise), row.observed) - ahead
 
-        ancestors = _choose(log_weights + ahead, uniforms)
+        ancestors = choose(log_weights + ahead, uniforms)
         reaching = -(jnp.log(variance) + (kept - mean) ** 2 / variance).sum(-1) / 2
-        ancestors = ancestors.at[0].set(_choose(log_weights + reaching, uniforms[0]))
+        ancestors = ancestors.at[0].set(choose(log_weights + reaching, uniforms[0]))
         chosen = mean, variance, expected, noise, slope, gain, target, surplus
         mean, variance, expected, noise, slope, gain, target, surplus = (
             part[ancestors] for part in chosen
@@ -132,9 +141,5 @@ def sweep(
     start = jnp.zeros((count, size)) + (0.0 if before is None else before), jnp.zeros(count)
     rows = (batch, system.read(batch), reference, random.shocks, random.uniforms[:-1])
     (_, log_weights), history = jax.lax.scan(step, start, rows)
-
-    def trace_back(index: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        return row[1][index], row[0][index]
-
-    last = _choose(log_weights, random.uniforms[-1, 0]) * (before is None)
-    return jax.lax.scan(trace_back, last, history, reverse=True)[1]
+    last = choose(log_weights, random.uniforms[-1, 0]) * (before is None)
+    return traced_back(history[0], history[1], last)

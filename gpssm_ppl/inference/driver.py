@@ -71,8 +71,10 @@ class Progress(NamedTuple):
     done: bool = False
 
 
-def pose(model: GPSSM, data: Data | Batch, options: Any) -> Problem:
-    return Problem(model, model.prepare(data)[1].padded(), options)
+def pose(model: GPSSM, data: Data | Batch, options: Any, *, snug: bool = False) -> Problem:
+    """A `snug` batch is for runs so long that padding would cost more than compiling."""
+    batch = model.prepare(data)[1]
+    return Problem(model, batch.padded(-(-len(batch.y) // 16) * 16 if snug else None), options)
 
 
 def drive(backend: ModuleType, problem: Problem, key: Array) -> Posterior:
@@ -88,7 +90,8 @@ def as_function(backend: ModuleType) -> Callable[..., Posterior]:
     """The backend in the form that users write theirs in: run(model, data, key, **options)."""
 
     def run(model: GPSSM, data: Data, key: Array, **options: Any) -> Posterior:
-        return drive(backend, pose(model, data, backend.Options(**options)), key)
+        snug = getattr(backend, "SLOW_WITH_STATES", False) and model.state_dim > 1
+        return drive(backend, pose(model, data, backend.Options(**options), snug=snug), key)
 
     given = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("model", "data", "key")]
     options = backend.Options._field_defaults.items()

@@ -99,8 +99,9 @@ def finish(rng: np.random.Generator, state: State, problem: Problem) -> Posterio
     stats["lp"], stats["n_steps"] = -stats.pop("potential_energy"), stats.pop("num_steps")
     end_to_end = jax.tree.map(np.concatenate, samples)
     posterior = Posterior.from_samples(model, end_to_end, chains=options.chains)
-    probes = mixing.probe_points(problem.batch, problem.chain.mean)
-    watched = jax.device_get(mixing.watched_in_chains(model, posterior.sites, probes))
+    probes = mixing.probes(problem.batch, problem.chain.mean)
+    paths = model.binding.scaling.x.standardise(posterior.states)
+    watched = jax.device_get(mixing.watched_in_chains(model, posterior.sites, paths, probes))
     mixed, figures = mixing.diagnose(watched, options.min_ess)
     divergences = int(stats["diverging"].sum())
     ending = f"it made its {options.draws} draws a chain, with {divergences} divergences, "

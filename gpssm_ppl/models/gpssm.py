@@ -34,6 +34,7 @@ from gpssm_ppl.models.state_space import Gaussian, StateSpace, step_inputs
 from gpssm_ppl.models.user_code import Traced
 from gpssm_ppl.numerics.kernels import KERNELS
 from gpssm_ppl.numerics.runtime import in_float64, require_float64
+from gpssm_ppl.numerics.threads import cores
 
 EMISSIONS = ("identity", "linear", "gp")
 SETTINGS = (
@@ -280,6 +281,11 @@ class GPSSM:
         """Those of a batch's outputs, which only the Gaussian likelihood standardises."""
         units = self.binding.scaling.y
         return units if self.likelihood == "gaussian" else Units(0 * units.scale, units.scale**0)
+
+    @property
+    def threads(self) -> int:
+        """How many may work on it. Tracing the user's code takes a lock that a caller may hold."""
+        return 1 if callable(self.mean) or callable(self.likelihood) else cores()
 
     @property
     def settings(self) -> dict[str, Any]:

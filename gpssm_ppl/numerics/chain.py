@@ -102,22 +102,25 @@ class Linearised(NamedTuple):
     seen: Array
     information: Array
 
-    def conditionals(self) -> tuple[Array, Array, Array]:
-        """The exact smoother as x_t = shift_t + G_t x_{t-1} + L_t ε_t, by one backward pass."""
+    def messages(self) -> tuple[Array, Array]:
+        """`seen` and `information` with those of all later times added, by one backward pass."""
 
         def step(message: tuple[Array, Array], row: Linearised) -> tuple[tuple, tuple]:
             seen, information = message[0] + row.seen, message[1] + row.information
-            cov = invert(row.precision + seen)[0]
-            gain = matmul(cov, matmul(row.precision, row.slope))
-            surprise = information - matvec(seen, row.shift)
+            gain = matmul(invert(row.precision + seen)[0], matmul(row.precision, row.slope))
             earlier = symmetrise(matmul(transpose(gain), matmul(seen, row.slope)))
-            shift = row.shift + matvec(cov, surprise)
-            return (earlier, matvec(transpose(gain), surprise)), (shift, gain, cov)
+            surprise = information - matvec(seen, row.shift)
+            return (earlier, matvec(transpose(gain), surprise)), (seen, information)
 
         nothing = jnp.zeros_like(self.seen[0]), jnp.zeros_like(self.information[0])
-        unroll = _unroll(self.slope)
-        shift, gain, cov = jax.lax.scan(step, nothing, self, reverse=True, unroll=unroll)[1]
-        return shift, gain, cholesky(cov)
+        return jax.lax.scan(step, nothing, self, reverse=True, unroll=_unroll(self.slope))[1]
+
+    def conditionals(self) -> tuple[Array, Array, Array]:
+        """The exact smoother as x_t = shift_t + G_t x_{t-1} + L_t ε_t."""
+        seen, information = self.messages()
+        cov = invert(self.precision + seen)[0]
+        shift = self.shift + matvec(cov, information - matvec(seen, self.shift))
+        return shift, matmul(cov, matmul(self.precision, self.slope)), cholesky(cov)
 
     def posterior(self) -> Chain:
         shift, gain, factor = self.conditionals()

@@ -9,10 +9,13 @@ Listener = Callable[[str], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
+def current_listener() -> Listener:
+    return _listener.get() or (lambda _: None)
+
+
 def report(message: str) -> None:
     """Called between compiled steps. A listener may raise to cancel the work."""
-    if listener := _listener.get():
-        listener(message)
+    current_listener()(message)
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def listening(listener: Listener) -> Iterator[None]:
 @contextmanager
 def within(prefix: str) -> Iterator[None]:
     """Put `prefix` before each message from the work inside."""
-    outer = _listener.get() or (lambda _: None)
+    outer = current_listener()
     with listening(lambda message: outer(prefix + message)):
         yield
 
@@ -36,6 +39,6 @@ def within(prefix: str) -> Iterator[None]:
 @contextmanager
 def listening_as(stage: str) -> Iterator[None]:
     """Report all the work inside as one `stage`."""
-    outer = _listener.get() or (lambda _: None)
+    outer = current_listener()
     with listening(lambda _: outer(stage)):
         yield

@@ -117,7 +117,9 @@ class Forecaster:
         self.pairs = -(-pairs // self.count)
         rules = {"sample": filter_rule(lead, self.count), "moments": exact_moments}
         self.rule: Rule = rules.get(method, bound_moments)
-        self.lead_in = LEAD_IN * (method == "sample" and lead.smoother == "particle")
+        # A system's few particles would settle on an unknown offset too soon.
+        by_particles = lead.smoother == "particle" and not self.model.sequence_offsets
+        self.lead_in = LEAD_IN * (method == "sample" and by_particles)
 
     def _noise(self, rng: np.random.Generator, width: int | None = None) -> np.ndarray:
         """By default, all that one step of every pair of paths needs."""

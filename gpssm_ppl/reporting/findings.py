@@ -80,7 +80,7 @@ def _beneath_forecasts(comparison: Comparison) -> list[str]:
     if comparison.levels is None:
         return []
     coverage, sentences = comparison.levels["coverage_90"], []
-    for level in ("states", "noise_free_outputs", "transition"):
+    for level in ("states", "noise_free_outputs", "transition", "step_response"):
         poor = [
             f"{label} ({share:.0%})"
             for (label, its_level), share in coverage.items()

@@ -1,5 +1,6 @@
 """The starts that are worth trying, each as the model settled at one path of states."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from gpssm_ppl.inference.starting import start_path
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.progress import report
+from gpssm_ppl.numerics.threads import in_threads
 from gpssm_ppl.starts.constants import in_units_of, settled
 from gpssm_ppl.starts.lags import delay_states, filled_outputs
 from gpssm_ppl.starts.shooting import shot_states
@@ -114,7 +116,7 @@ def proposals(model: GPSSM, training: Training) -> Proposals:
     stretch = _busiest_stretch(signals)
     rows, linear = training.stretch(stretch), [states[stretch] for states in candidates]
     report("training starts on long forecasts")
-    paths = [shot_states(rows.signals, states) for states in linear]
+    paths = in_threads(partial(shot_states, rows.signals), linear, model.threads)
     delay, *subspace = (settled(model, rows, states) for states in linear[:2])
     bases = subspace or [delay]
     leads = [*(settled(model, rows, states) for states in paths), *bases, _wiggly(delay)]

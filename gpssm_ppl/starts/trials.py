@@ -20,6 +20,7 @@ from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import step_inputs
 from gpssm_ppl.numerics.progress import listening_as
 from gpssm_ppl.numerics.runtime import compiled
+from gpssm_ppl.numerics.threads import in_threads
 from gpssm_ppl.prediction.backtests import ORIGINS, crps
 from gpssm_ppl.prediction.forecaster import Forecaster
 from gpssm_ppl.prediction.pool import Pool
@@ -116,19 +117,22 @@ def polished(model: GPSSM, batch: Batch) -> GPSSM:
 
 def ranked(entrants: list[GPSSM], batch: Batch) -> GPSSM:
     """The best of a model's starts, which come in order of preference, with the rest as rivals."""
-    trials = []
-    for number, model in enumerate(entrants):
+
+    def tried(number: int) -> Trial | None:
+        model = entrants[number]
         with listening_as(f"trying start {number + 1} of {len(entrants)}"):
-            if posterior := refined(model, batch, TRIAL_ITERATIONS):
-                error = typical_error(training_errors(posterior, batch))
-                scores = posterior.diagnostics["bound"], error
-                trials.append(Trial(model, _moved(model, posterior, batch), *scores))
+            if not (posterior := refined(model, batch, TRIAL_ITERATIONS)):
+                return None
+            error = typical_error(training_errors(posterior, batch))
+        return Trial(model, _moved(model, posterior, batch), posterior.diagnostics["bound"], error)
+
+    trials = [t for t in in_threads(tried, range(len(entrants)), entrants[0].threads) if t]
     if not trials:
         return entrants[0]
     lowest = max(trial.bound for trial in trials) - SCREEN * batch.observed.sum()
     best, *others = (trial for trial in trials if trial.bound >= lowest)
     # Errors on the training rows flatter a fit by about 2 × parameters / rows.
-    margin = 1 + min(2 * model.state_dim * model.num_inducing / batch.length, 0.5)
+    margin = 1 + min(2 * best.model.state_dim * best.model.num_inducing / batch.length, 0.5)
     for other in others:
         best = other if margin * other.error < best.error else best
     # Rivals begin afresh: the bound's optimum is no better a start for another backend.

@@ -1,11 +1,13 @@
 """The weights of a pool: equal, among the members that forecast the training data well enough."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.inference.posterior import Posterior
+from gpssm_ppl.numerics.threads import in_threads
 from gpssm_ppl.prediction.pool import Pool
 from gpssm_ppl.starts.trials import training_errors, typical_error
 
@@ -22,7 +24,9 @@ def weighed(posteriors: Sequence[Posterior], sequences: Sequence[Series]) -> Poo
     if len(posteriors) == 1:
         return equally(posteriors)
     batch = posteriors[0].model.prepare(sequences)[1]
-    by_step = [training_errors(posterior, batch) for posterior in posteriors]
+    by_step = in_threads(
+        partial(training_errors, batch=batch), posteriors, posteriors[0].model.threads
+    )
     first, typical = np.array([(errors[0], typical_error(errors)) for errors in by_step]).T
     # On a chaotic system all long forecasts are alike, and only the first step tells starts apart.
     typical[first > max(WITHIN * first.min(), BLIND)] = np.inf

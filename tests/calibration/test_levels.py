@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpssm_ppl as gp
+from gpssm_ppl.prediction.responses import true_response
 
 DRAWS, ROWS = 500, 400
 # The data-free linear mean is this system's transition.
@@ -99,6 +100,28 @@ def test_hidden_states_leave_only_the_outputs():
     run = hidden.simulate(ROWS)
     fit = known_fit(truth=replace(run, states=run.states[:, :1]))
     assert list(gp.calibration_levels(fit, run).index) == ["noise_free_outputs", LEVELS[-1]]
+
+
+def test_the_step_response_is_the_same_in_any_coordinates():
+    driven = replace(
+        SYSTEM, transition=lambda x, u: 0.5 * x + 2 * u, inputs=lambda r, n: r.normal(size=n)
+    )
+    run, stretch = driven.simulate(ROWS), np.random.default_rng(1).uniform(0.5, 4, (DRAWS, 1))
+    fit = known_fit(stretch=stretch, truth=run)
+    matrix = np.stack([np.full_like(stretch, 0.5), 2 * stretch], -1)
+    sites = {"v": np.zeros((1, DRAWS, 1, 8)), "mean_matrix": matrix[None]}
+    fit = replace(fit, posterior=replace(fit.posterior, sites=fit.posterior.sites | sites))
+    geometric = 4 * run.data.u.std() * (1 - 0.5 ** np.arange(1, 21))
+    np.testing.assert_allclose(true_response([run]).ravel(), geometric)
+    assert gp.calibration_levels(fit, run).loc["step_response", "rmse"] < 1e-9
+
+
+def test_with_unpinned_states_distances_include_forecasts():
+    one, other = (known_fit(stretch=np.ones((DRAWS, 1))) for _ in range(2))
+    other.posterior.sites["process_noise"] *= 2
+    table = gp.distance_from_reference(other, one)
+    assert list(table.index) == ["noise_free_outputs", "observation_noise", "forecasts"]
+    assert table.loc["forecasts", "sd_ratio"] == pytest.approx(1.9, abs=0.1)
 
 
 @pytest.mark.parametrize("baseline", ["constant", "gp-narx"])

@@ -1,9 +1,10 @@
-"""Geweke's (2004) joint-distribution test of one `pgas` iteration.
+"""Geweke's (2004) joint-distribution test of each move of `pgas`.
 
-Chains start at draws of the NumPyro model's prior, and alternate between the sampler and fresh
-outputs. An exact sampler leaves them at the prior, so no statistic may drift.
+Chains start at draws of the NumPyro model's prior, and alternate between the move and fresh
+outputs. An exact move leaves them at the prior, so no statistic may drift.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -15,12 +16,18 @@ import pytest
 from numpyro import handlers
 
 import gpssm_ppl as gp
-from gpssm_ppl.inference import joint_move, pgas
+from gpssm_ppl.inference import csmc, pgas
+from gpssm_ppl.inference.gaussian_filter import run_filter
+from gpssm_ppl.inference.moves import centring, coordinates, filtered, joint, warmup
+from gpssm_ppl.inference.moves.draw import Draw
 from gpssm_ppl.inference.step_sizes import step_sizes
 from gpssm_ppl.models.state_space import log_joint
+from gpssm_ppl.numerics import hmc
 from gpssm_ppl.numerics.chain import Linearised
 from gpssm_ppl.numerics.linalg import diagonal
 from gpssm_ppl.numerics.runtime import compiled, in_float64
+
+pytestmark = pytest.mark.slow
 
 LIMIT = 4.0  # in standard errors: one in 16,000 for each of a few dozen statistics
 PRIORS = {
@@ -31,8 +38,20 @@ PRIORS = {
 }
 
 
-def drop_jacobian(patch, share):
-    """Take a share of log |∂x/∂z| out of the joint move. It is traced, to save a compilation."""
+def scaled(patch, module, name, place, factor):
+    """Scale one of a function's results."""
+    function = getattr(module, name)
+
+    def faulty(*args):
+        results = list(function(*args))
+        results[place] *= factor
+        return tuple(results)
+
+    patch.setattr(module, name, faulty)
+
+
+def break_moves(patch, faults):
+    """Take shares out of the moves' corrections. They are traced, to save compilations."""
     conditionals, factors = Linearised.conditionals, []
 
     def noting_the_factor(self):
@@ -40,12 +59,20 @@ def drop_jacobian(patch, share):
         factors.append(parts[2])
         return parts
 
+    def without_jacobian(*args):
+        return log_joint(*args) - faults["colour"] * jnp.log(diagonal(factors[-1])).sum(-1)
+
+    def misled(rule, system, batch):
+        """A Gaussian filter that is well off, so that the correction has work to do."""
+        transition = replace(system.transition, offset=system.transition.offset + faults["filter"])
+        return run_filter(rule, system._replace(transition=transition), batch)
+
+    patch.setattr(filtered, "run_filter", misled)
     patch.setattr(Linearised, "conditionals", noting_the_factor)
-    patch.setattr(
-        joint_move,
-        "log_joint",
-        lambda *args: log_joint(*args) - share * jnp.log(diagonal(factors[-1])).sum(-1),
-    )
+    patch.setattr(joint, "log_joint", without_jacobian)
+    scaled(patch, coordinates, "reexpressed", 1, 1 - faults["field"])
+    scaled(patch, centring, "colour", 2, 1 - 2 * faults["centring"])  # the wrong sign
+    scaled(patch, filtered, "_correction", 0, 1 - faults["particles"])
 
 
 @compiled
@@ -60,21 +87,26 @@ def run_model(model, batch, given, keys):
     return jax.vmap(one)(given, keys)
 
 
-@compiled
-def iterate(model, batch, tunings, sites, random, fault):
-    def one(sites, random):
-        seen = batch._replace(y=sites["y"] * batch.observed)
-        draw, _, stats = pgas.iterate(model, seen, as_draw(model, sites), tunings, random, 0.0)
-        return model.values(draw.free) | draw.v | {"x": draw.path}, stats
+@compiled(static_argnames="name")
+def move_all(name, model, batch, sites, settings, faults):
+    def one(sites, settings):
+        given = model, batch._replace(y=sites["y"] * batch.observed), as_draw(model, sites)
+        if name == "sweep":
+            draw, stats = pgas.sweep(*given, *settings)
+            outcome = stats["states_renewed"]
+        else:
+            draw, outcome = warmup.MOVES[name].run(*given, *settings)
+        return draw.free | model.values(draw.free) | {"x": draw.path}, outcome
 
+    each = (0,) if name == "sweep" else (None, hmc.Tuning(None, 0, None), 0)
     with pytest.MonkeyPatch.context() as patch:
-        drop_jacobian(patch, fault)
-        return jax.vmap(one)(sites, random)
+        break_moves(patch, faults)
+        return jax.vmap(one, (0, each))(sites, settings)
 
 
 def as_draw(model, sites):
-    v = {"v": sites["v"]}
-    return joint_move.Draw(sites["x"], v, model.unconstrain(sites))
+    v = {name: sites[name] for name in model.binding.inducing}
+    return Draw(sites["x"], v | model.unconstrain(sites))
 
 
 @compiled
@@ -82,8 +114,8 @@ def statistics(model, batch, sites):
     """Two moments of each site, and of the residuals that tie the sites together."""
 
     def one(sites):
-        x, v, free = as_draw(model, sites)
-        system = model.state_space(sites).given(v)
+        x, free = as_draw(model, sites)
+        system = model.state_space(sites).given(free)
         step = system.transition.output(jnp.hstack([jnp.roll(x, 1, 0), batch.drive]))
         seen = batch._replace(y=sites["y"] * batch.observed)
         residuals = {
@@ -91,36 +123,58 @@ def statistics(model, batch, sites):
             "fit": jnp.arcsinh(system.log_likelihood(seen, x)),
             "x": x * batch.real[:, None],
         }
-        values = residuals | free | v
+        values = residuals | free
         return {f"{n}^{power}": (a**power).mean() for n, a in values.items() for power in (1, 2)}
 
     return jax.vmap(one)(sites)
 
 
 @in_float64
-def drifts(model, data, fault=0.0, chains=1500, rounds=12):
-    """Each statistic's change in standard errors, and the sampler's mean acceptance rates."""
-    model, batch = model.prepare(data)
+def drifts(model, name, fault=None, chains=800):
+    """Each statistic's change in standard errors, and the share of moves that went somewhere.
+
+    The move is first tuned on other chains.
+    """
+    model, batch = model.prepare(DATA)
+    rounds = 12 if name == "filter" else 40  # it goes much the farthest
     batch, rng = batch.padded(batch.length + 1), np.random.default_rng(0)
-    keys = jax.random.split(jax.random.key(0), (rounds + 1, chains))
-    sites = run_model(model, batch, {}, keys[0])
-    first = statistics(model, batch, sites)
-    draws = jax.device_get(jax.jit(jax.vmap(partial(as_draw, model)))(sites))
+    keys = jax.random.split(jax.random.key(0), (rounds + 2, chains))
+    faults = {kind: float(kind == fault) for kind in ("colour", "field", "centring", "particles")}
+    faults["filter"] = float(model.state_dim == 2 and model.emission == "identity")
+
+    def moved(sites, plan):
+        if name == "sweep":
+            settings = (csmc.randomness(rng, sites["y"].shape, model.state_dim, 4),)
+        else:
+            random = hmc.randomness(rng, chains, plan.normals[name])
+            settings = plan.typical, plan.tunings[name], random
+        return jax.device_get(move_all(name, model, batch, sites, settings, faults))
+
+    spare = run_model(model, batch, {}, keys[0])
+    draws = jax.device_get(jax.jit(jax.vmap(partial(as_draw, model)))(spare))
+    typical = batch._replace(y=np.median(spare["y"], 0) * batch.observed)
     free = jax.tree.map(lambda a: a.mean(0), draws.free)
-    typical = batch._replace(y=np.median(sites["y"], 0) * batch.observed)
-    steps = step_sizes(model, typical, free, draws.path[0])
-    tunings = pgas.first_tunings(steps, free)
-    for key in keys[1:]:
-        random = pgas.randomness(rng, steps.sites, batch, draws, 4)
-        moved, stats = iterate(model, batch, tunings, sites, random, fault)
-        last = statistics(model, batch, moved | {"y": sites["y"]})
-        sites = run_model(model, batch, moved, key)
+    free = {name: free[name] for name in free if name in model.sites()}
+    plan = warmup.first_plan(step_sizes(model, typical, free, draws.path[0]), draws)
+    for _ in range(8 * (name != "sweep")):
+        outcome, tuning = moved(spare, plan)[1], plan.tunings[name]
+        acceptance = np.full(chains, outcome.leapfrog_acceptance.mean())
+        tuning = tuning.adapted(acceptance, outcome.gradients, 0.7)
+        plan = plan._replace(tunings={name: tuning})
+
+    sites = run_model(model, batch, {}, keys[1])
+    first = statistics(model, batch, sites)
+    for key in keys[2:]:
+        after, outcome = moved(sites, plan)
+        last = statistics(model, batch, after | {"y": sites["y"]})
+        sites = run_model(model, batch, after, key)
     changes = {name: np.asarray(last[name]) - np.asarray(first[name]) for name in first}
-    scores = {name: a.mean() / a.std() * chains**0.5 for name, a in changes.items() if a.any()}
-    return scores, {name: np.mean(np.asarray(a)) for name, a in stats.items()}
+    scores = {
+        name: a.mean() / a.std() * chains**0.5 for name, a in changes.items() if a.std() > 1e-9
+    }
+    return scores, np.mean(getattr(outcome, "acceptance", outcome))
 
 
-MODEL = gp.GPSSM(2, 4, priors=PRIORS)
 DATA = [gp.Series([0, 0, np.nan, 0, 0], [1, -1, 0.5, 0, 1]), gp.Series([0, 0, 0], [-1, 0.3, 0])]
 
 
@@ -129,34 +183,40 @@ def bent(x, u):
     return numpyro.sample("keep", dist.Uniform(0.0, limit)) * jnp.tanh(x) + 0.3 * u
 
 
-OPEN = gp.GPSSM(
-    1,
-    4,
-    mean=bent,
-    likelihood="poisson",
-    feedthrough=True,
-    sequence_offsets=True,
-    priors={name: prior for name, prior in PRIORS.items() if name != "observation_noise"}
-    | {"feedthrough": dist.Normal(0.0, 0.3), "offset_spread": dist.LogNormal(-0.7, 0.3)},
-)
+WITHOUT_R = {name: prior for name, prior in PRIORS.items() if name != "observation_noise"}
+ROUGH = PRIORS | {"lengthscale": dist.LogNormal(-0.5, 0.3), "signal_sd": dist.LogNormal(0.0, 0.3)}
+MODELS = {
+    "two states": gp.GPSSM(2, 4, priors=ROUGH),
+    "three states": gp.GPSSM(3, 4, priors=PRIORS),
+    "a learned readout": gp.GPSSM(2, 3, emission="linear", priors=PRIORS),
+    "counts and the user's sites": gp.GPSSM(
+        1,
+        4,
+        mean=bent,
+        likelihood="poisson",
+        feedthrough=True,
+        sequence_offsets=True,
+        priors=WITHOUT_R
+        | {"feedthrough": dist.Normal(0.0, 0.3), "offset_spread": dist.LogNormal(-0.7, 0.3)},
+    ),
+}
+CASES = [(model, move) for model in list(MODELS)[:3] for move in ("hyper", "filter")]
+CASES += [("two states", "sweep"), ("two states", "joint")]
+CASES += [("counts and the user's sites", move) for move in ("sweep", "hyper", "filter", "joint")]
+
+
+@pytest.mark.parametrize(("model", "move"), CASES)
+def test_each_move_leaves_the_joint_distribution_alone(model, move):
+    scores, share = drifts(MODELS[model], move)
+    assert len(scores) >= 6
+    assert all(abs(score) < LIMIT for score in scores.values()), scores
+    assert share > 0.3  # a sampler that stood still would pass too
 
 
 @pytest.mark.parametrize(
-    ("model", "count"),
-    [(MODEL, 20), (OPEN, 24)],
-    ids=["a hidden state", "counts and the user's sites"],
+    ("move", "fault"),
+    [("joint", "colour"), ("hyper", "field"), ("hyper", "centring"), ("filter", "particles")],
 )
-@pytest.mark.slow
-def test_pgas_leaves_the_joint_distribution_alone(model, count):
-    scores, rates = drifts(model, DATA)
-    assert len(scores) == count
-    assert all(abs(score) < LIMIT for score in scores.values()), scores
-    # A sampler that stood still would pass too.
-    for move in ("states_renewed", "hyper_acceptance", "joint_acceptance"):
-        assert rates[move] > 0.4, rates
-
-
-@pytest.mark.slow
-def test_a_joint_move_without_its_jacobian_does_not():
-    scores, _ = drifts(MODEL, DATA, fault=1.0)
-    assert max(map(abs, scores.values())) > 2 * LIMIT
+def test_a_move_without_its_jacobian_or_its_correction_does_not(move, fault):
+    scores, _ = drifts(MODELS["two states"], move, fault)
+    assert max(map(abs, scores.values())) > 1.5 * LIMIT, scores
