@@ -41,7 +41,8 @@ Records = Data | Simulation | Sequence[Simulation]
 Progress = Callable[[str, str], None]
 
 # Baselines need no binding, so they fill the wait for it. Then the slowest go first.
-ORDER = (*BASELINES, "nuts", "pgas", "frigola", "marginal", "gpil", "variational")
+SAMPLERS = ("nuts", "pgas")
+ORDER = (*BASELINES, *SAMPLERS, "frigola", "marginal", "gpil", "variational")
 START = "start"  # the label under which `bind` reports progress
 
 
@@ -60,6 +61,7 @@ def compare(
     draws: int = 1000,
     threads: int = 2,
     progress: Progress | None = None,
+    interim: Callable[[Comparison], None] | None = None,
 ) -> Comparison:
     """Fit each backend to `train`, and score its forecasts from rolling origins across `test`.
 
@@ -79,6 +81,7 @@ def compare(
         draws: Draws in each forecast.
         threads: How many methods run at once. The scores do not depend on it.
         progress: Called with a method's label and a message, from that method's thread.
+        interim: Called with the comparison so far, if a time comes when only samplers are left.
     """
     methods, holdout = check_comparison(
         model, train, test, backends, horizon, seed, baselines, stride, continues, update_every
@@ -88,8 +91,13 @@ def compare(
         raise ValueError(f"threads must be a whole number from 1 up, got {threads!r}.")
     draws = check_count("draws", draws, minimum=2)
     contest = _Contest(model, sequences, holdout, update_every, seed, draws, progress)
-    outcomes = contest.run(methods, threads)
-    comparison = Comparison(model, outcomes, holdout, truth, seed, update_every)
+
+    def of(outcomes: dict[str, Outcome]) -> Comparison:
+        return Comparison(model, outcomes, holdout, truth, seed, update_every)
+
+    comparison = of(
+        contest.run(methods, threads, lambda done: interim(of(done)) if interim else None)
+    )
     for label, status in comparison.failures.items():
         warnings.warn(f"{label} has no scores ({status}).", RuntimeWarning, stacklevel=2)
     return comparison
@@ -151,7 +159,9 @@ class _Contest:
     progress: Progress | None
     cancelled: Event = field(default_factory=Event)
 
-    def run(self, methods: dict[str, Method], threads: int) -> dict[str, Outcome]:
+    def run(
+        self, methods: dict[str, Method], threads: int, interim: Callable[[dict], None]
+    ) -> dict[str, Outcome]:
         def turn(label: str) -> int:
             name = methods[label].backend
             return ORDER.index(name) if name in ORDER else len(ORDER)
@@ -164,8 +174,18 @@ class _Contest:
             )
             for label in sorted(methods, key=turn):
                 jobs[label] = pool.submit(self._attempt, label, methods[label], bound)
+            quick = {
+                label: jobs[label] for label, m in methods.items() if m.backend not in SAMPLERS
+            }
             for job in as_completed(jobs.values()):
                 job.result()
+                if (
+                    quick
+                    and all(map(_finished, quick.values()))
+                    and not all(map(_finished, jobs.values()))
+                ):
+                    interim({label: job.result() for label, job in quick.items()})
+                    quick = {}
         except KeyboardInterrupt:
             if not any(map(_finished, jobs.values())):
                 raise

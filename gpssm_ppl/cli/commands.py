@@ -87,10 +87,14 @@ def compare(
     check_comparison(model, *task, **holding_out)  # type: ignore[arg-type]
     model = model_flags.settle(model, sequences)
     with terminal.progress_display() as show:
-        result = gp.compare(model, *task, **holding_out, progress=show)
+        result = gp.compare(model, *task, **holding_out, progress=show, interim=_say_so_far)
     deliver(result, out, overwrite)
     if result.failures:
         raise Exit(terminal.INTERRUPTED if result.interrupted else terminal.FAILED)
+
+
+def _say_so_far(comparison: object) -> None:
+    terminal.say(f"So far:\n{comparison}\nThe exact sampler goes on. Ctrl-C reports without it.")
 
 
 def fit(

@@ -7,13 +7,14 @@ import numpy as np
 from gpssm_ppl.calibration.comparison import Comparison
 from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.calibration.methods import BASELINES, REFERENCE
+from gpssm_ppl.reporting.advice import next_steps
 
 POOR_COVERAGE, AMPLE_COVERAGE = 0.8, 0.95
 
 
 def findings(comparison: Comparison) -> list[str]:
     sentences = [*_accuracy(comparison), *_calibration(comparison)] if comparison.scores else []
-    sentences += _beneath_forecasts(comparison)
+    sentences += _beneath_forecasts(comparison) + next_steps(comparison)
     if unconverged := [label for label, fit in comparison.fits.items() if not fit.converged]:
         sentences.append(f"{_listed(unconverged)} did not converge: read those scores with care.")
     failures = comparison.failures.items()

@@ -9,10 +9,13 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gpssm_ppl.calibration.comparison import Comparison
+from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.reporting import style
 
+FANNED_ROWS, FANS = 240, 20  # the most that one panel of rolling forecasts holds
+PERIODS = 10  # into which the test data are cut
 SCORE_LABELS = {
     "rmse": "RMSE ({})",
     "crps": "CRPS ({})",
@@ -50,13 +53,13 @@ def plot_forecast(
 def plot_rolling_forecasts(
     comparison: Comparison, label: str, ax: Axes | None = None, *, output: int | str = 0
 ) -> Axes:
-    """One method's first few forecasts that do not overlap, each after a dotted line."""
+    """One method's forecasts that do not overlap, each after a dotted line, as far as they fit."""
     holdout, scores = comparison.holdout, comparison.scores_of(label)
     column = style.place_of(output, holdout.output_names, "output")
     ax, name, horizon = style.axes(ax), holdout.output_names[column], holdout.horizon
     data, origins = holdout.stretches[0]
     chosen = np.arange(len(origins))[:: holdout.overlap()]
-    chosen = chosen[: max(1, (origins[chosen] <= origins[0] + 60 - horizon).sum())]
+    chosen = chosen[: max(1, (origins[chosen] <= origins[0] + FANNED_ROWS - horizon).sum())][:FANS]
     parts = (scores.mean, scores.lower_50, scores.upper_50, scores.lower_90, scores.upper_90)
     for place, origin in zip(chosen, origins[chosen], strict=True):
         index = data.index[origin : origin + horizon]
@@ -66,6 +69,51 @@ def plot_rolling_forecasts(
     _record(ax, data[max(0, origins[0] - 8) : origins[chosen[-1]] + horizon], name)
     _label_time(ax, data.index, name)
     ax.set_title(style.plain(label))
+    return ax
+
+
+def plot_extreme_forecast(
+    comparison: Comparison,
+    label: str,
+    ax: Axes | None = None,
+    *,
+    worst: bool = True,
+    output: int | str = 0,
+) -> Axes:
+    """One method's worst forecast of an output by CRPS, or its best."""
+    holdout, scores = comparison.holdout, comparison.scores_of(label)
+    column = style.place_of(output, holdout.output_names, "output")
+    ax, name = style.axes(ax), holdout.output_names[column]
+    errors = np.ma.masked_invalid(scores.crps[..., column]).mean(1)
+    place = errors.argmax() if worst else errors.argmin()
+    data, origin = [(data, row) for data, origins in holdout.stretches for row in origins][place]
+    index = data.index[origin : origin + holdout.horizon]
+    parts = (scores.mean, scores.lower_50, scores.upper_50, scores.lower_90, scores.upper_90)
+    fan = [part[place, : len(index), column] for part in parts]
+    _fan(ax, index, fan, method_styles(comparison)[label]["color"])
+    _record(ax, data[max(0, origin - max(len(index), 10)) : origin + len(index)], name)
+    _label_time(ax, data.index, name)
+    style.legend(ax)
+    return ax
+
+
+def plot_over_time(
+    comparison: Comparison, score: str = "coverage_90", ax: Axes | None = None
+) -> Axes:
+    """A score of the forecasts made in each tenth of the test data, with sequences end to end."""
+    _check_score(score, [name for name in SCORE_LABELS if name != "joint_nll"])
+    ax, stretches = style.axes(ax), comparison.holdout.stretches
+    index = stretches[0].data.index[stretches[0].origins]
+    if len(stretches) > 1:
+        index = pd.RangeIndex(sum(len(origins) for _, origins in stretches), name="forecast")
+    periods = np.array_split(np.arange(len(index)), min(PERIODS, len(index)))
+    times = _times(index)[[period[len(period) // 2] for period in periods]]
+    for label, scores in comparison.scores.items():
+        values = scores.pointwise()[score]
+        means = np.array([mean_score(values[period], len(period)).value for period in periods])
+        ax.plot(times, means**0.5 if score == "rmse" else means, **method_styles(comparison)[label])
+    _label_time(ax, index, "")
+    _label_score(ax, comparison, score)
     return ax
 
 
@@ -99,24 +147,34 @@ def plot_by_horizon(
     comparison: Comparison, score: str = "coverage_90", ax: Axes | None = None
 ) -> Axes:
     """One column of `comparison.by_horizon` against the steps ahead."""
-    if score not in SCORE_LABELS:
-        raise ValueError(f"score must be one of {', '.join(SCORE_LABELS)}, not {score!r}.")
-    ax, names = style.axes(ax), comparison.holdout.output_names
+    _check_score(score, list(SCORE_LABELS))
+    ax = style.axes(ax)
     for label in comparison.scores:
         values = comparison.by_horizon.loc[label, score]
         every = -(-len(values) // 10)
         ax.plot(
             values.index, values.to_numpy(), **method_styles(comparison)[label], markevery=every
         )
+    ax.set_xlabel("steps ahead")
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    _label_score(ax, comparison, score)
+    return ax
+
+
+def _check_score(score: str, choices: list[str]) -> None:
+    if score not in choices:
+        raise ValueError(f"score must be one of {', '.join(choices)}, not {score!r}.")
+
+
+def _label_score(ax: Axes, comparison: Comparison, score: str) -> None:
     if score.startswith("coverage"):
         ax.axhline(0.9, color=style.TRUTH, linewidth=0.8)
         ax.set_ylim(min(0.5, ax.get_ylim()[0]), 1.02)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    names = comparison.holdout.output_names
     units = f"units of {style.plain(names[0])}" if len(names) == 1 else "the data's units"
-    ax.set(xlabel="steps ahead", ylabel=SCORE_LABELS[score].format(units))
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    ax.set_ylabel(SCORE_LABELS[score].format(units))
     style.legend(ax)
-    return ax
 
 
 def method_styles(comparison: Comparison) -> dict[str, dict[str, Any]]:

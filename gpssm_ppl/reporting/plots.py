@@ -3,7 +3,9 @@
 from gpssm_ppl.reporting.forecast_plots import (
     plot_by_horizon,
     plot_calibration,
+    plot_extreme_forecast,
     plot_forecast,
+    plot_over_time,
     plot_pit,
     plot_rolling_forecasts,
 )
@@ -21,9 +23,11 @@ __all__ = [
     "plot_by_horizon",
     "plot_calibration",
     "plot_dependencies",
+    "plot_extreme_forecast",
     "plot_forecast",
     "plot_levels",
     "plot_noise",
+    "plot_over_time",
     "plot_pit",
     "plot_ranks",
     "plot_rolling_forecasts",

@@ -9,6 +9,7 @@ from gpssm_ppl.calibration.comparison import SCORES, Comparison
 from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.data.files import FilePath, write_table
 from gpssm_ppl.reporting import plots
+from gpssm_ppl.reporting.advice import best_backend
 from gpssm_ppl.reporting.findings import findings, why_no_distances
 from gpssm_ppl.reporting.folder import PAGE, TABLES, comparison_files, fit_files, staged
 from gpssm_ppl.reporting.pages import (
@@ -79,7 +80,16 @@ def _forecast_pictures(comparison: Comparison) -> dict[str, list[Picture]]:
         "RMSE by horizon": partial(by_horizon, "rmse"),
         "NLL by horizon": partial(by_horizon, "nll"),
     }
-    return {"fans": fans, "calibration": titled_pictures(calibration)}
+    best = best_backend(comparison) or comparison.table.nll.idxmin()
+    extreme = partial(plots.plot_extreme_forecast, comparison, best)
+    period: dict[str, Drawing] = {
+        "RMSE over time": partial(plots.plot_over_time, comparison, "rmse"),
+        "Coverage over time": partial(plots.plot_over_time, comparison),
+        f"Best forecast of {best}": partial(extreme, worst=False),
+        f"Worst forecast of {best}": extreme,
+    }
+    titled = {"period": titled_pictures(period), "calibration": titled_pictures(calibration)}
+    return {"fans": fans} | titled
 
 
 def _posterior_pictures(comparison: Comparison) -> dict[str, list[Picture]]:

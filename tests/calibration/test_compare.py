@@ -48,6 +48,19 @@ def test_the_table_tells_methods_apart(result):
     assert max(map(len, repr(result).splitlines())) <= 80
 
 
+def test_the_quick_methods_are_shown_while_the_sampler_goes_on(monkeypatch):
+    shown, seen = Event(), []
+
+    def patient(model, data, key):
+        assert shown.wait(60)
+        return BACKENDS["variational"].run(model, data, key)
+
+    monkeypatch.setitem(BACKENDS, "pgas", Backend(patient))
+    result = cheaply(backends=["pgas", "constant"], interim=lambda r: (seen.append(r), shown.set()))
+    assert [list(early.table.index) for early in seen] == [["constant"]]
+    assert list(result.scores) == ["pgas", "constant"]
+
+
 def test_known_truth_gives_the_levels(result):
     levels = result.levels.loc["sample"]
     assert list(levels.index[:3]) == ["forecasts", "states", "transition"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -206,6 +206,7 @@ def test_the_sunspots_peak_in_1957():
     header=st.booleans(),
 )
 def test_any_table_is_read_back_exactly(saved, values, marks, newline, title, header):
+    assume(header or len(values) > 1)  # one row alone cannot outvote a title
     separator, decimal = marks
     rows = [("t", "y")] * header
     rows += [(str(t), repr(y).replace(".", decimal)) for t, y in values.items()]

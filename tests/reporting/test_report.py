@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 import gpssm_ppl as gp
 from gpssm_ppl.reporting import report, style
+from gpssm_ppl.reporting.advice import next_steps
 from gpssm_ppl.reporting.findings import findings
 from gpssm_ppl.reporting.folder import fit_files
 
@@ -110,6 +111,41 @@ def test_findings_mind_the_standard_errors(result, overconfident):
     assert any(re.match("Overconfident.*constant.*linear", s) for s in findings(overconfident))
 
 
+@pytest.fixture(scope="module")
+def advice():
+    """What is advised when a fit to white noise meets other test data."""
+    train = gp.Series(10 + np.random.default_rng(0).normal(size=60))
+
+    def given(test):
+        result = gp.compare(
+            MODEL, train, gp.Series(test), ["variational"], 1, baselines=False, draws=200
+        )
+        return result, " ".join(next_steps(result))
+
+    return given
+
+
+def test_advice_follows_the_evidence(advice):
+    noise, rows = np.random.default_rng(1).normal(size=200), np.arange(200)
+    assert advice(10 + noise)[1] == ""
+    assert "student_t" in advice(10 + noise + 8 * (rows % 20 == 0))[1]
+    assert "more states" in advice(10 + 0.5 * noise + np.sin(rows / 3))[1]
+    result, text = advice(10 + noise * np.where(rows < 100, 1, 4))
+    assert "update_every" in text
+    covered = gp.plots.plot_over_time(result, ax=new_axes()).lines[0].get_ydata()
+    assert covered[5:].max() < 0.6 < 0.7 < covered[:5].min()
+    for worst in (True, False):
+        ax = gp.plots.plot_extreme_forecast(result, "variational", new_axes(), worst=worst)
+        mean, outcome = ax.lines[0].get_ydata()[0], ax.lines[1].get_ydata()[-1]
+        assert abs(mean - outcome) > 6 if worst else abs(mean - outcome) < 0.2
+
+
+def test_intervals_below_zero_on_positive_data_call_for_another_likelihood():
+    data = gp.Series(np.random.default_rng(0).exponential(size=120))
+    result = gp.compare(MODEL, data[:60], data[60:], ["variational"], 1, baselines=False, draws=200)
+    assert "lognormal" in next_steps(result)[-1]
+
+
 def test_calibration_figures_show_overconfidence(overconfident):
     levels, held = gp.plots.plot_calibration(overconfident, new_axes()).lines[1].get_data()
     assert held[np.isclose(levels, 0.9)] < 0.5
@@ -160,4 +196,4 @@ def test_the_page_fits_a_phone_and_a_desktop_in_chromium(folder, tmp_path):
     flags += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "probe.html").as_uri()]
     shown = subprocess.run(["chromium", *flags], capture_output=True, text=True, timeout=120).stdout
     for view in json.loads(re.search(r"<body>(.*)</body>", shown, re.S)[1]):
-        assert view == {"overflow": 0, "drawn": [True] * 13}
+        assert view == {"overflow": 0, "drawn": [True] * 17}

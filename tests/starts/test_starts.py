@@ -6,6 +6,7 @@ import pytest
 import gpssm_ppl as gp
 from gpssm_ppl.inference.registry import BACKENDS, Backend
 from gpssm_ppl.models.binding import Affine
+from gpssm_ppl.starts import weights
 from gpssm_ppl.starts.constants import LARGEST_POLE, spread_points, stabilised
 from gpssm_ppl.starts.signals import scaled
 from gpssm_ppl.starts.subspace import subspace_states
@@ -112,7 +113,11 @@ def test_an_integrator_is_followed_beyond_its_training_range():
 
 @pytest.fixture(scope="module")
 def pooled():
-    return gp.fit(MODEL, oscillator(300)[0][:180])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            weights, "WITHIN", 8.0
+        )  # one start is much the best here, and a pool is wanted
+        return gp.fit(MODEL, oscillator(300)[0][:180])
 
 
 def test_the_default_fit_forecasts_from_the_mixture_of_its_members(pooled, tmp_path):

@@ -28,7 +28,8 @@ MOVES = {
 FIRST_VARIANCE, FIRST_STEP_SIZE, FIRST_STEPS = 0.01, 0.2, 4
 TRIALS = 8  # iterations over which the particle filter is judged
 TRIALS_END, REVIEW, TYPICAL_END = 0.45, 0.65, 0.8  # shares of warm-up
-STEADY, ENOUGH, USELESS = 0.45, 0.5, 0.1  # shares of proposals that pass the correction
+STEADY, USELESS = 0.45, 0.1  # shares of proposals that pass the correction
+ENOUGH = (0.5, 0.25)  # likewise, without hidden states and with: they make the joint move dear
 
 
 class Plan(NamedTuple):
@@ -90,7 +91,8 @@ def _tried(plan: Plan, progress: float) -> Plan:
 def _reviewed(plan: Plan) -> Plan:
     corrected, proposed = map(float, np.mean(plan.passed[len(plan.passed) // 3 :], 0))
     moves = ("filter",) * (corrected > USELESS * proposed)
-    return plan._replace(moves=("hyper", *moves) + ("joint",) * (corrected <= ENOUGH * proposed))
+    moves += ("joint",) * (corrected <= ENOUGH[plan.hidden] * proposed)
+    return plan._replace(moves=("hyper", *moves))
 
 
 def adapted(plan: Plan, draws: Draw, outcomes: dict[str, Outcome], done: int, total: int) -> Plan:
