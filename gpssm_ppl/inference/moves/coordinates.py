@@ -9,7 +9,7 @@ A step along a quadratic vector field F makes it for every row at once:
     x' = x + (I - ½ ∂F(x))⁻¹ F(x),     |∂x'/∂x| = |I + ½ ∂F(x')| / |I - ½ ∂F(x)|.
 
 This is Kahan's rule, and the step along -F undoes it exactly (Celledoni, McLachlan, Owren and
-Quispel 2013), as HMC needs. Observed states stand still, so F may hold their cubes too.
+Quispel 2013), as HMC needs. Observed states stand still, so F may hold any function of them.
 """
 
 import jax
@@ -22,19 +22,22 @@ from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.numerics.linalg import invert, matmul, matvec, transpose
 
+BUMPS, WIDTH = np.linspace(-2.1, 2.1, 8), 0.6  # in standard deviations of an observed state
+
 
 def field_shape(model: GPSSM) -> tuple[int, int]:
     """The hidden states, which come last, and the terms of F for each."""
     size = model.state_dim
     observed = len(model.binding.scaling.y.scale) * (model.emission == "identity")
-    return size - observed, (size + 1) * (size + 2) // 2 + observed
+    return size - observed, (size + 1) * (size + 2) // 2 + observed * len(BUMPS)
 
 
 def _terms(seen: Array, hidden: Array) -> Array:
-    """The states, their products in pairs, the cubes of those that are seen, and 1."""
+    """The states, their products in pairs, bumps along those that are seen, and 1."""
     x = jnp.concatenate([seen, hidden])
     left, right = np.triu_indices(len(x))
-    return jnp.concatenate([x, x[left] * x[right] - (left == right), seen**3, jnp.ones(1)])
+    bumps = jnp.exp(-(((seen[:, None] - BUMPS) / WIDTH) ** 2) / 2).ravel()
+    return jnp.concatenate([x, x[left] * x[right] - (left == right), bumps, jnp.ones(1)])
 
 
 def _determinant_and_inverse(matrix: Array) -> tuple[Array, Array]:
