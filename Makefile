@@ -6,7 +6,7 @@ OLDEST_TESTS := tests/cli tests/reporting tests/runner/test_cells.py tests/data/
 	tests/calibration/test_scores.py tests/fitting/test_saving.py \
 	tests/test_contract.py::test_the_record
 
-.PHONY: demo test test-slow test-oldest lint lessons
+.PHONY: demo test test-slow test-oldest lint site lessons
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,6 +42,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+site: .venv/installed
+	$(BIN)/python docs/gather.py
+	$(BIN)/mkdocs build
 
 lessons: .venv/lessons-installed
 	$(BIN)/jupytext --quiet --sync studies/lessons/*.py

@@ -82,10 +82,11 @@ def test_looking_ahead_gives_the_kalman_likelihood_of_a_linear_model_every_time(
     np.testing.assert_allclose(estimates(system, batch, jnp.asarray(path), 1.0, 5), kalman, 1e-6)
 
 
-@pytest.mark.parametrize("lookahead", [0.0, 1.0])
+# Looking ahead through a much sharper f leaves the estimate no variance to judge it by.
+@pytest.mark.parametrize(("lookahead", "amplitude"), [(0.0, 1.5), (1.0, 0.5)])
 @in_float64
-def test_the_particle_filter_is_unbiased_for_the_likelihood_on_a_grid(lookahead):
-    model, batch, free, path = posed(1, amplitude=1.5)
+def test_the_particle_filter_is_unbiased_for_the_likelihood_on_a_grid(lookahead, amplitude):
+    model, batch, free, path = posed(1, amplitude)
     system, grid = jax.jit(system_at)(model, free)[0], np.linspace(-7, 7, 700)
     spacing, noise = grid[1] - grid[0], system.emission.noise_cov[0, 0] ** 0.5
     belief = norm.pdf(grid) * spacing
