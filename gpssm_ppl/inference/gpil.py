@@ -52,7 +52,6 @@ TRIAL_ITERATIONS = 6  # of EM, for each choice on the hold-out
 M_STEP_ITERATIONS = 12
 PATIENCE = 4
 NOISES = ("process_noise", "observation_noise")
-SHORTER = (1.0, 0.25)  # factors on the start's lengthscales, from which the regression is fitted
 NOISE_SHARE = 0.3  # of the regression's errors, at which each noise begins
 
 
@@ -149,12 +148,7 @@ def _autoregressive_start(model: GPSSM, free: dict, batch: Batch, path: Array) -
     """A GP regression of each state on the one before, whose errors the two noises share."""
     evidence = partial(_regression_evidence, model=model, free=free, batch=batch, path=path)
     moving = {n: free[n] for n in ("lengthscale", "signal_sd", "process_noise") if n in free}
-    guesses = [
-        {name: value + np.log(factor) * (name == "lengthscale") for name, value in moving.items()}
-        for factor in SHORTER
-    ]
-    fits = [maximise(evidence, guess, max_iterations=30, tolerance=0.1) for guess in guesses]
-    best, binding = max(fits, key=lambda fit: fit.trace[-1]), model.binding
+    best, binding = maximise(evidence, moving, max_iterations=30, tolerance=0.1), model.binding
     process = NOISE_SHARE * best.extra["process_noise"]
     seen = np.sqrt(binding.readout.matrix**2 @ (process / binding.scaling.x.scale) ** 2)
     seen = seen * binding.scaling.y.scale

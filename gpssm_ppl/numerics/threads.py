@@ -32,7 +32,7 @@ def in_threads(
     items = list(items)
     if min(most, len(items)) <= 1:
         return [function(item) for item in items]
-    outer, device, cancelled = current_listener(), jax.config.jax_default_device, Event()
+    outer, device, cancelled = current_listener(), jax.default_device.value, Event()
 
     def listener(message: str) -> None:
         if cancelled.is_set():
