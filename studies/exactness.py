@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
 
 import gpssm_ppl as gp
 from studies import common
@@ -94,6 +96,23 @@ def hidden(system: str, seed: int, folder: Path | None, methods: list, quick: bo
     return rows
 
 
+def figure(ratios: pd.Series) -> Figure:
+    """Spreads over the exact ones, by (system, method, level). One state has no hidden levels."""
+    drawn = Figure((8.5, 2.8), layout="constrained")
+    titles = {"forecasts": "Forecasts", "step_response": "Response to a step in the input"}
+    table = ratios.reset_index()
+    for ax, (level, title) in zip(drawn.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        rows = table[table["level"] == level].groupby("method", sort=False)
+        for (method, own), marker in zip(rows, "osx^", strict=False):
+            names, colour = own["system"].str.replace("_", " "), gp.plots.colour(method)
+            ax.plot(own["sd_ratio"], names, marker, color=colour, label=method)
+        ax.axvline(1, color="black", linewidth=0.8, label="pgas, exact")
+        ax.set(title=title, xlim=(-0.05, 1.25), xlabel="standard deviation over the exact one")
+        ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return drawn
+
+
 def main() -> None:
     parts = "sbc", "hidden_sbc", *HIDDEN, "inducing"
     given = common.arguments(__doc__, parts, methods=METHODS)
@@ -120,7 +139,10 @@ def main() -> None:
         )
         if "level" in table:
             by_level = table.groupby(["system", "method", "level"], sort=False)
-            common.publish(by_level[["shift", "sd_ratio"]].median(), "distances", given)
+            common.publish(
+                distances := by_level[["shift", "sd_ratio"]].median(), "distances", given
+            )
+            figure(distances["sd_ratio"]).savefig(given.out / "distances.png", dpi=110)
     if "inducing" in given.parts:
         cells = [
             {"system": system, "count": count, "seed": seed, "quick": given.quick}

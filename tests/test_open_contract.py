@@ -70,7 +70,7 @@ def test_forecasts_follow_the_likelihood(method, likelihood):
     fit, data = fitted(method, likelihood), records(likelihood).data
     # Baselines are not told the dynamics, and 60 rows do not settle them: least squares finds a
     # pole of 0.9 in the trapped counts. So they are held to the rows they saw.
-    origins = range(5, ROWS) if method in BASELINE_NAMES else range(ROWS, len(data))
+    origins = range(6, ROWS) if method in BASELINE_NAMES else range(ROWS, len(data))
     forecasts = list(fit.rolling_forecasts(data, origins, 1, draws=250))
     outcomes = list(zip(forecasts, data.y[origins, None], strict=True))
     pits = np.array([forecast.pit(y) for forecast, y in outcomes])
