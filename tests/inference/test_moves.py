@@ -129,6 +129,18 @@ def test_chains_in_separate_modes_stop_early_and_say_so():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gpssm_ppl.ConvergenceWarning")
+def test_chains_shared_among_cores_make_the_same_draws(monkeypatch):
+    data, fits = gp.simulate("kink", 30).data, []
+    model = gp.bind(gp.GPSSM(2, 4), data, start=np.c_[data.y, np.roll(data.y, 1)])
+    monkeypatch.setattr(pgas, "THREADED", 0)
+    for threads in (1, 2):
+        monkeypatch.setattr(gp.GPSSM, "threads", threads)
+        fits.append(gp.fit(model, data, "pgas", warmup=2, max_draws=8))
+    np.testing.assert_allclose(*(fit.posterior.states[:, 0] for fit in fits), atol=1e-5)
+
+
+@pytest.mark.slow
 def test_with_a_hidden_state_two_seeds_converge_and_agree():
     def step(x, u):
         return 0.6 * x + 0.7 * np.hstack([x[:, 1:], np.tanh(u)])
