@@ -17,10 +17,10 @@ from gpssm_ppl.data.series import Series
 from gpssm_ppl.data.simulation import Simulation
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.models.batch import lagged
+from gpssm_ppl.models.sites import NOISES
 from gpssm_ppl.prediction.outputs import output_draws
 from gpssm_ppl.prediction.responses import response_draws, true_response
 
-NOISES = ("process_noise", "observation_noise")
 SCORES = ("rmse", "nll", "coverage_90", "width_90", "estimate", "truth")
 WITHOUT_STATES = ("constant", "gp-narx")  # their one noise stands for all that they leave out
 POINTS = 256  # visited points at which f is compared

@@ -39,6 +39,7 @@ from gpssm_ppl.inference.starting import system_along
 from gpssm_ppl.inference.step_sizes import INDUCING_STEP
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.sites import NOISES
 from gpssm_ppl.models.state_space import Conditional, StateSpace, path_evidence
 from gpssm_ppl.numerics.chain import Chain, Moments
 from gpssm_ppl.numerics.expectations import Regression
@@ -51,7 +52,6 @@ FLOORS = (0.05, 0.25)  # as shares of the start's one-step predictive standard d
 TRIAL_ITERATIONS = 6  # of EM, for each choice on the hold-out
 M_STEP_ITERATIONS = 12
 PATIENCE = 4
-NOISES = ("process_noise", "observation_noise")
 NOISE_SHARE = 0.3  # of the regression's errors, at which each noise begins
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpssm_ppl.models.gpssm import GPSSM
 
 MEAN_SD = 0.1  # of the linear mean's standardised entries, about the start's estimate
+NOISES = ("process_noise", "observation_noise")
 PROGRAM_SITES = ("v", "emission_v", "x", "f", "y", "f_residual", "g_residual")
 
 

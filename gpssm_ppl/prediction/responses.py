@@ -31,7 +31,7 @@ def _inputs(data: Sequence[Series]) -> np.ndarray:
 
 
 def _gaps(signals: np.ndarray) -> np.ndarray:
-    """From (..., run, row, output) signals. Row 1 is left out: only feedthrough could move it."""
+    """From (..., run, row, output) signals of rows 1 on. Only feedthrough could move the first."""
     return signals[..., 1:, 1:, :] - signals[..., :1, 1:, :]
 
 

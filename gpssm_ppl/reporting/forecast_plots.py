@@ -54,17 +54,15 @@ def plot_rolling_forecasts(
     comparison: Comparison, label: str, ax: Axes | None = None, *, output: int | str = 0
 ) -> Axes:
     """One method's forecasts that do not overlap, each after a dotted line, as far as they fit."""
-    holdout, scores = comparison.holdout, comparison.scores_of(label)
+    holdout = comparison.holdout
     column = style.place_of(output, holdout.output_names, "output")
     ax, name, horizon = style.axes(ax), holdout.output_names[column], holdout.horizon
     data, origins = holdout.stretches[0]
     chosen = np.arange(len(origins))[:: holdout.overlap()]
     chosen = chosen[: max(1, (origins[chosen] <= origins[0] + FANNED_ROWS - horizon).sum())][:FANS]
-    parts = (scores.mean, scores.lower_50, scores.upper_50, scores.lower_90, scores.upper_90)
     for place, origin in zip(chosen, origins[chosen], strict=True):
         index = data.index[origin : origin + horizon]
-        fan = [part[place, : len(index), column] for part in parts]
-        _fan(ax, index, fan, method_styles(comparison)[label]["color"])
+        _scored_fan(ax, index, comparison, label, place, column)
         ax.axvline(_times(data.index)[origin - 1], color="grey", linestyle=":", linewidth=0.8)
     _record(ax, data[max(0, origins[0] - 8) : origins[chosen[-1]] + horizon], name)
     _label_time(ax, data.index, name)
@@ -88,9 +86,7 @@ def plot_extreme_forecast(
     place = errors.argmax() if worst else errors.argmin()
     data, origin = [(data, row) for data, origins in holdout.stretches for row in origins][place]
     index = data.index[origin : origin + holdout.horizon]
-    parts = (scores.mean, scores.lower_50, scores.upper_50, scores.lower_90, scores.upper_90)
-    fan = [part[place, : len(index), column] for part in parts]
-    _fan(ax, index, fan, method_styles(comparison)[label]["color"])
+    _scored_fan(ax, index, comparison, label, place, column)
     _record(ax, data[max(0, origin - max(len(index), 10)) : origin + len(index)], name)
     _label_time(ax, data.index, name)
     style.legend(ax)
@@ -206,6 +202,16 @@ def _label_time(ax: Axes, index: pd.Index, output: str) -> None:
 def _record(ax: Axes, series: Series, output: str, **look: Any) -> None:
     y = series.y[:, style.place_of(output, series.output_names, "output")]
     ax.plot(_times(series.index), y, color=style.TRUTH, marker=".", ms=3, linewidth=0.5, **look)
+
+
+def _scored_fan(
+    ax: Axes, index: pd.Index, comparison: Comparison, label: str, place: int, column: int
+) -> None:
+    """One method's forecast of one output, from the origin at `place`."""
+    scores = comparison.scores_of(label)
+    parts = (scores.mean, scores.lower_50, scores.upper_50, scores.lower_90, scores.upper_90)
+    fan = [part[place, : len(index), column] for part in parts]
+    _fan(ax, index, fan, method_styles(comparison)[label]["color"])
 
 
 def _fan(ax: Axes, index: pd.Index, parts: list[np.ndarray], colour: str) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from gpssm_ppl.calibration.comparison import SCORES, Comparison
-from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.data.files import FilePath, write_table
+from gpssm_ppl.models.sites import NOISES
 from gpssm_ppl.reporting import plots
 from gpssm_ppl.reporting.advice import best_backend
 from gpssm_ppl.reporting.findings import findings, why_no_distances

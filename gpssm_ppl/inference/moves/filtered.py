@@ -33,12 +33,12 @@ from gpssm_ppl.inference.moves import centring
 from gpssm_ppl.inference.moves.draw import Draw, Move, Outcome, Sight, Typical, system_at
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
+from gpssm_ppl.models.sites import NOISES
 from gpssm_ppl.models.state_space import StateSpace
 from gpssm_ppl.numerics import hmc
 from gpssm_ppl.numerics.linalg import diagonal, invert, matvec
 
 MOST_STEPS = 32
-NOISES = ("process_noise", "observation_noise")
 BLUR = 2.0  # times the measured one: a ridge through several states' f is looser than each alone
 
 
@@ -103,10 +103,8 @@ def move(
     tuning: hmc.Tuning,
     random: hmc.Randomness,
 ) -> tuple[Draw, Outcome]:
-    about, knees = (
-        (batch, typical.draw.path, typical.sight.blur * BLUR),
-        _knees(model, batch, typical),
-    )
+    about = batch, typical.draw.path, typical.sight.blur * BLUR
+    knees = _knees(model, batch, typical)
     white = centring.whiten(model, draw.free, *about)
     for name, knee in knees.items():
         variance = jnp.exp(2 * (white[name] - knee))
