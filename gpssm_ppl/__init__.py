@@ -16,6 +16,7 @@ _MODULES = {
     "Simulation": "data.simulation",
     "simulate": "data.systems",
     "sunspots": "data.examples",
+    "hare_lynx": "data.examples",
     "GPSSM": "models.gpssm",
     "enable_compilation_cache": "numerics.compilation_cache",
     "Posterior": "inference.posterior",

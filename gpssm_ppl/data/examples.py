@@ -13,3 +13,12 @@ def sunspots() -> Series:
     """
     with as_file(files("gpssm_ppl.data") / "sunspots.csv") as path:
         return read_csv(path, "sunspots", time="year")
+
+
+def hare_lynx() -> Series:
+    """Thousands of hare and lynx pelts traded in each year from 1900 to 1920, indexed by year.
+
+    Records of the Hudson's Bay Company, as carried by the Stan project's `example-models`.
+    """
+    with as_file(files("gpssm_ppl.data") / "hare_lynx.csv") as path:
+        return read_csv(path, ["hare", "lynx"], time="year")

@@ -5,7 +5,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from gpssm_ppl.data.examples import sunspots
+from gpssm_ppl.data.examples import hare_lynx, sunspots
 from gpssm_ppl.data.limits import LIMITS
 from gpssm_ppl.data.tables import from_frame, read_csv, read_inputs
 
@@ -193,6 +193,12 @@ def test_future_inputs_are_read_without_outputs(saved):
 def test_the_sunspots_peak_in_1957():
     data = sunspots()
     assert (len(data), data.index[0], data.index[data.y.argmax()]) == (309, 1700, 1957)
+
+
+def test_the_lynx_peak_a_year_after_the_hares():
+    data = hare_lynx()
+    assert (len(data), data.output_names) == (21, ("hare", "lynx"))
+    assert data.index[data.y.argmax(0)].tolist() == [1903, 1904]
 
 
 @seeded
