@@ -50,7 +50,12 @@ class Outcome:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """Several methods' fits to the same data, and the scores of their forecasts, by label."""
+    """Several methods' fits to the same data, and the scores of their forecasts, by label.
+
+    Attributes:
+        outcomes: How far each method got, with its `status` and any `error`.
+        truth: The simulations that gave the training data, if there were any.
+    """
 
     model: GPSSM
     outcomes: dict[str, Outcome]
@@ -61,6 +66,7 @@ class Comparison:
 
     @property
     def fits(self) -> dict[str, Fit]:
+        """Each method's fit, including the baselines'."""
         return {label: o.fit for label, o in self.outcomes.items() if o.fit}
 
     @property
@@ -81,6 +87,7 @@ class Comparison:
 
     @property
     def interrupted(self) -> bool:
+        """Whether Ctrl-C cut any method short."""
         return INTERRUPTED in self.failures.values()
 
     @cached_property
@@ -125,6 +132,7 @@ class Comparison:
 
     @cached_property
     def by_output(self) -> pd.DataFrame:
+        """Scores by method and by output."""
         rows = {
             (label, name): summarise(scores.pointwise(), self.holdout.overlap(), outputs=column)
             for label, scores in self.scores.items()

@@ -21,6 +21,14 @@ SKEW_ALLOWANCE = 2.0
 
 
 class Estimate(NamedTuple):
+    """A mean score, or a difference between two, with its uncertainty.
+
+    Attributes:
+        value: The estimate.
+        se: Its standard error.
+        freedom: The degrees of freedom of that error.
+    """
+
     value: float
     se: float
     freedom: int

@@ -38,6 +38,15 @@ class Fit:
 
     Forecasts and simulations are of the whole pool. States, f and the sites are the lead's, since
     members do not share their hidden coordinates.
+
+    Attributes:
+        backend: The name of the backend or baseline.
+        posterior: The backend's record for the lead start.
+        data: The training sequences.
+        seconds: The time that the fit took.
+        others: The records of the pool's other members.
+        weights: Each member's share in forecasts, the lead first.
+        options: The options that the backend was given.
     """
 
     backend: str
@@ -57,22 +66,27 @@ class Fit:
 
     @property
     def model(self) -> GPSSM:
+        """The lead's bound model, whose `start` is where the fit ended."""
         return self.posterior.model
 
     @property
     def converged(self) -> bool:
+        """Whether the lead met its backend's test of convergence."""
         return self.posterior.converged
 
     @property
     def iterations(self) -> int:
+        """How many iterations the lead ran."""
         return self.posterior.iterations
 
     @property
     def objective_trace(self) -> np.ndarray:
+        """The lead's objective at each iteration. It cannot be compared between backends."""
         return self.posterior.objective_trace
 
     @property
     def diagnostics(self) -> dict[str, Any]:
+        """The backend's numbers and notes on the fit, such as why it stopped."""
         return self.posterior.diagnostics
 
     @in_float64

@@ -22,8 +22,15 @@ ORIGINS = 24
 
 @dataclass(frozen=True)
 class StateChoice:
+    """The result of `choose_state_dim`.
+
+    Attributes:
+        best: The number of states that was chosen.
+        table: For each number tried, `bound`, `held_out_error`, `held_out_nll` and `converged`.
+    """
+
     best: int
-    table: pd.DataFrame  # by state_dim: bound, held_out_error, held_out_nll, converged
+    table: pd.DataFrame
 
     def __repr__(self) -> str:
         return f"{self.table.to_string(float_format='{:.4g}'.format)}\nbest: {self.best}"

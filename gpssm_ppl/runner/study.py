@@ -56,6 +56,7 @@ class Study:
 
     @property
     def failures(self) -> pd.DataFrame:
+        """Each cell that failed, with its error."""
         return self.cells.loc[self.cells["error"] != "", [*self.axes, "seed", "error"]]
 
     def summary(self, level: str = "forecasts") -> pd.DataFrame:
