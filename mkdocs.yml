@@ -9,6 +9,7 @@ validation:
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [docs/site.css]
 plugins:
   - search
   - mkdocstrings:
@@ -16,35 +17,35 @@ plugins:
         python:
           paths: [.]
           options:
+            heading_level: 3
             show_root_heading: true
             show_root_full_path: false
             show_source: false
             separate_signature: true
+            merge_init_into_class: true
             members_order: source
             filters: ["!^_", "!^tree_"]
             docstring_options: { warnings: false }
 nav:
   - README.md
   - Using it:
+      - docs/first-steps.md
       - docs/data.md
       - docs/model.md
-      - docs/starts.md
-      - docs/interface.md
-      - docs/command-line.md
-      - docs/troubleshooting.md
+      - docs/forecasting.md
   - Comparing methods:
-      - docs/choosing-a-backend.md
-      - docs/comparing.md
-      - docs/calibration.md
-      - docs/running-studies.md
+      - docs/backends.md
+      - docs/studies.md
       - studies/README.md
   - Evidence:
       - docs/results.md
       - docs/speed.md
       - docs/papers.md
-  - Inside:
-      - docs/mathematics.md
-      - docs/code.md
-      - tests/reference/README.md
+  - Looking up:
+      - docs/look-up.md
       - reference.md
+      - docs/mathematics.md
+  - The project:
+      - docs/contributing.md
+      - tests/reference/README.md
       - CHANGELOG.md

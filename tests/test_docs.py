@@ -76,8 +76,8 @@ def test_the_readme_links_to_every_page():
     assert [page for page in PAGES if f"({page}" not in PAGES["README.md"]] == ["README.md"]
 
 
-def test_the_interface_page_has_every_public_name_and_each_options_default():
-    page = PAGES["docs/interface.md"]
+def test_the_look_up_page_has_every_public_name_and_each_options_default():
+    page = PAGES["docs/look-up.md"]
     assert [name for name in gp.__all__ if not re.search(rf"`{name}\b", page)] == []
     for name, method in (BACKENDS | BASELINES).items():
         rows = "".join(re.findall(rf"^\| `{name}` \|.*", page, re.M))
@@ -86,5 +86,5 @@ def test_the_interface_page_has_every_public_name_and_each_options_default():
 
 
 def test_the_stated_limits_are_the_real_ones():
-    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|$", PAGES["docs/troubleshooting.md"], re.M)
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|$", PAGES["docs/look-up.md"], re.M)
     assert {name: int(limit.replace(",", "")) for name, limit in rows} == LIMITS
