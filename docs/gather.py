@@ -50,7 +50,9 @@ def with_formulas(page: str) -> str:
     """Fenced LaTeX as MathML, which a browser shows with no script and no network."""
 
     def formula(match: re.Match) -> str:
-        return f'<div class="formula">{convert(match[1], display="block")}</div>'
+        # The converter leaves no space around these, as LaTeX would.
+        spaced = re.sub(r"\\(log|exp|sim)\b", r"\\,\g<0>\\,", match[1])
+        return f'<div class="formula">{convert(spaced, display="block")}</div>'
 
     return re.sub(r"^```math\n(.*?)\n```$", formula, page, flags=re.M | re.S)
 

@@ -32,12 +32,14 @@ class System:
         likelihood: As for `GPSSM`: a name, or a function from one row's signal, which is what
             `emission` returns, to a NumPyro distribution. `observation_noise` is the scale of
             "student_t", the sd of "lognormal"'s logarithm, and unused by counts and functions.
-        degrees_of_freedom, concentration: Of "student_t" and "negative_binomial".
+        degrees_of_freedom: Of the likelihood "student_t".
+        concentration: Of the likelihood "negative_binomial".
         inputs: Draws (length, input) inputs, given a NumPy generator and the length.
         length: The number of rows simulated unless told otherwise.
         state_dim: By default the size of `initial_state`.
         num_outputs: By default what `emission` returns, or every state.
-        output_names, input_names: Column names for the simulated series.
+        output_names: Names for the simulated series' outputs.
+        input_names: Names for its inputs.
     """
 
     name: str
