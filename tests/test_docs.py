@@ -85,6 +85,11 @@ def test_the_look_up_page_has_every_public_name_and_each_options_default():
         assert stated == {option: repr(default) for option, default in method.options.items()}
 
 
+def test_the_manual_names_every_figure():
+    manual = "".join(PAGES.values())
+    assert [name for name in gp.plots.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
 def test_the_stated_limits_are_the_real_ones():
     rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|$", PAGES["docs/look-up.md"], re.M)
     assert {name: int(limit.replace(",", "")) for name, limit in rows} == LIMITS

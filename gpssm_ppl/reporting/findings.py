@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpssm_ppl.calibration.comparison import Comparison
-from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.calibration.methods import BASELINES, REFERENCE
-from gpssm_ppl.reporting.advice import next_steps
+from gpssm_ppl.reporting.advice import coverage_of, next_steps
 
 POOR_COVERAGE, AMPLE_COVERAGE = 0.8, 0.95
 
@@ -45,26 +44,24 @@ def _accuracy(comparison: Comparison) -> list[str]:
         sentences = [f"{lead}, and leads every other method by more than chance would explain."]
     if comparison.backend_fits and comparison.fits[best].backend in BASELINES:
         sentences.append("No GP-SSM has a better log score than that baseline.")
-    if (nearest := table.rmse.idxmin()) != best:
+    # Over several outputs, the RMSE is that of the one with the largest numbers.
+    if (nearest := table.rmse.idxmin()) != best and len(comparison.holdout.output_names) == 1:
         sentences.append(f"{nearest} has the smallest RMSE ({table.rmse[nearest]:.3g}).")
     return sentences
 
 
 def _calibration(comparison: Comparison) -> list[str]:
     narrow, suspect, wide, judged = [], [], [], False
-    for label, scores in comparison.scores.items():
-        covered = scores.covered
-        coverage = mean_score(covered, comparison.holdout.overlap())
-        # Intervals that never miss have an estimated error of zero, which is too little.
-        margin = np.maximum(coverage.margin, 2 * np.sqrt(0.9 * 0.1 / np.isfinite(covered).sum()))
+    for label in comparison.scores:
+        coverage, margin = coverage_of(comparison, label)
         judged |= bool(np.isfinite(margin))
         recalibrated = comparison.table.coverage_90_recalibrated[label]
-        figures = f"{label} ({coverage.value:.0%}; {recalibrated:.0%} recalibrated)"
-        if coverage.value < 0.9 - margin:
+        figures = f"{label} ({coverage:.0%}; {recalibrated:.0%} recalibrated)"
+        if coverage < 0.9 - margin:
             narrow.append(figures)
-        elif coverage.value < POOR_COVERAGE:
+        elif coverage < POOR_COVERAGE:
             suspect.append(figures)
-        elif coverage.value > np.maximum(0.9 + margin, AMPLE_COVERAGE):
+        elif coverage > np.maximum(0.9 + margin, AMPLE_COVERAGE):
             wide.append(figures)
     verdicts = {
         "Overconfident, with 90% intervals that hold too few outcomes": narrow,

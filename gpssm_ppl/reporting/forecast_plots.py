@@ -1,16 +1,20 @@
 """Figures of forecasts and of their scores."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gpssm_ppl.calibration.comparison import Comparison
+from gpssm_ppl.calibration.holdout import Holdout, Stretch
 from gpssm_ppl.calibration.margins import mean_score
 from gpssm_ppl.data.series import Series
+from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.reporting import style
 
@@ -50,6 +54,30 @@ def plot_forecast(
     return ax
 
 
+def plot_pool(
+    fit: Fit,
+    horizon: int,
+    ax: Axes | None = None,
+    *,
+    history: Series | None = None,
+    inputs: Any = None,
+    output: int | str = 0,
+    observed: Series | None = None,
+) -> Axes:
+    """A fit's raw forecast, as `plot_forecast` draws it, with the mean of each of its members."""
+    pooled, *members = (
+        each.forecast(horizon, history, inputs, recalibrate=False) for each in (fit, *fit.members)
+    )
+    colour = style.colour(fit.backend)
+    ax = plot_forecast(pooled, ax, output=output, observed=observed, color=colour)
+    column = style.place_of(output, pooled.output_names, "output")
+    means = np.stack([member.mean[:, column] for member in members], 1)
+    look: Any = {"color": style.MEMBER, "linewidth": 0.8, "marker": "_" * (horizon == 1)}
+    ax.plot(_times(pooled.index), means, zorder=1.5, **look)[0].set_label("members")
+    style.legend(ax)
+    return ax
+
+
 def plot_rolling_forecasts(
     comparison: Comparison, label: str, ax: Axes | None = None, *, output: int | str = 0
 ) -> Axes:
@@ -57,7 +85,7 @@ def plot_rolling_forecasts(
     holdout = comparison.holdout
     column = style.place_of(output, holdout.output_names, "output")
     ax, name, horizon = style.axes(ax), holdout.output_names[column], holdout.horizon
-    data, origins = holdout.stretches[0]
+    data, origins = first_stretch(holdout)
     chosen = np.arange(len(origins))[:: holdout.overlap()]
     chosen = chosen[: max(1, (origins[chosen] <= origins[0] + FANNED_ROWS - horizon).sum())][:FANS]
     for place, origin in zip(chosen, origins[chosen], strict=True):
@@ -68,6 +96,11 @@ def plot_rolling_forecasts(
     _label_time(ax, data.index, name)
     ax.set_title(style.plain(label))
     return ax
+
+
+def first_stretch(holdout: Holdout) -> Stretch:
+    """In a large panel, some sequences may have no forecasts."""
+    return next(stretch for stretch in holdout.stretches if len(stretch.origins))
 
 
 def plot_extreme_forecast(
@@ -88,29 +121,40 @@ def plot_extreme_forecast(
     index = data.index[origin : origin + holdout.horizon]
     _scored_fan(ax, index, comparison, label, place, column)
     _record(ax, data[max(0, origin - max(len(index), 10)) : origin + len(index)], name)
-    _label_time(ax, data.index, name)
+    _label_time(ax, data.index, name if data.name is None else f"{name} ({data.name})")
     style.legend(ax)
     return ax
 
 
 def plot_over_time(
-    comparison: Comparison, score: str = "coverage_90", ax: Axes | None = None
+    comparison: Comparison,
+    score: str = "coverage_90",
+    ax: Axes | None = None,
+    *,
+    output: int | str | None = None,
 ) -> Axes:
-    """A score of the forecasts made in each tenth of the test data, with sequences end to end."""
+    """A score of the forecasts made in each tenth of the test period, for one output or for all."""
     _check_score(score, [name for name in SCORE_LABELS if name != "joint_nll"])
-    ax, stretches = style.axes(ax), comparison.holdout.stretches
-    index = stretches[0].data.index[stretches[0].origins]
-    if len(stretches) > 1:
-        index = pd.RangeIndex(sum(len(origins) for _, origins in stretches), name="forecast")
-    periods = np.array_split(np.arange(len(index)), min(PERIODS, len(index)))
+    ax, names = style.axes(ax), comparison.holdout.output_names
+    columns = range(len(names)) if output is None else [style.place_of(output, names, "output")]
+    index = _origin_times(comparison.holdout)
+    periods = np.array_split(index.argsort(), min(PERIODS, len(index)))
     times = _times(index)[[period[len(period) // 2] for period in periods]]
     for label, scores in comparison.scores.items():
-        values = scores.pointwise()[score]
+        values = scores.pointwise()[score][..., columns]
         means = np.array([mean_score(values[period], len(period)).value for period in periods])
         ax.plot(times, means**0.5 if score == "rmse" else means, **method_styles(comparison)[label])
     _label_time(ax, index, "")
-    _label_score(ax, comparison, score)
+    _label_score(ax, score, [names[column] for column in columns])
     return ax
+
+
+def _origin_times(holdout: Holdout) -> pd.Index:
+    """The time of each forecast, or its row if the sequences have unlike kinds of time."""
+    first, *others = (data.index[origins] for data, origins in holdout.stretches)
+    if (times := first.append(others)).dtype != object:
+        return times
+    return pd.Index(np.concatenate([origins for _, origins in holdout.stretches]))
 
 
 def plot_calibration(comparison: Comparison, ax: Axes | None = None) -> Axes:
@@ -153,7 +197,7 @@ def plot_by_horizon(
         )
     ax.set_xlabel("steps ahead")
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    _label_score(ax, comparison, score)
+    _label_score(ax, score, comparison.holdout.output_names)
     return ax
 
 
@@ -162,12 +206,13 @@ def _check_score(score: str, choices: list[str]) -> None:
         raise ValueError(f"score must be one of {', '.join(choices)}, not {score!r}.")
 
 
-def _label_score(ax: Axes, comparison: Comparison, score: str) -> None:
+def _label_score(ax: Axes, score: str, names: Sequence[str]) -> None:
     if score.startswith("coverage"):
         ax.axhline(0.9, color=style.TRUTH, linewidth=0.8)
         ax.set_ylim(min(0.5, ax.get_ylim()[0]), 1.02)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    names = comparison.holdout.output_names
+    elif score == "rmse" and 0 < 4 * ax.dataLim.ymin < ax.dataLim.ymax:
+        style.logarithmic(ax, "y")  # or a poor baseline flattens the rest
     units = f"units of {style.plain(names[0])}" if len(names) == 1 else "the data's units"
     ax.set_ylabel(SCORE_LABELS[score].format(units))
     style.legend(ax)
@@ -191,12 +236,18 @@ def _times(index: pd.Index) -> np.ndarray:
 
 
 def _label_time(ax: Axes, index: pd.Index, output: str) -> None:
-    dated = _times(index[:1]).dtype.kind == "M"
-    if dated:
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[arg-type]
+    if _times(index[:1]).dtype.kind == "M":
+        ax.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=6))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(dates))
+    elif index.dtype.kind == "i":
+        ax.xaxis.set_major_locator(_whole_numbers())
     name = index.name or ("row" if index.dtype.kind == "i" else "time")
     unit = " (s)" if isinstance(index, pd.TimedeltaIndex) else ""
     ax.set(xlabel=style.plain(name) + unit, ylabel=style.plain(output))
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True)
 
 
 def _record(ax: Axes, series: Series, output: str, **look: Any) -> None:
@@ -214,10 +265,18 @@ def _scored_fan(
     _fan(ax, index, fan, method_styles(comparison)[label]["color"])
 
 
+def are_counts(*ends: np.ndarray) -> bool:
+    """Whether these ends of intervals are all whole numbers."""
+    return not (np.array(ends) % 1 > 0).any()
+
+
 def _fan(ax: Axes, index: pd.Index, parts: list[np.ndarray], colour: str) -> None:
     times, (mean, *ends) = _times(index), parts
     single = len(times) == 1  # a band over one time has no area
+    counts = are_counts(*ends)
+    band: Any = ax.vlines if single else partial(ax.fill_between, step="mid" if counts else None)
+    if counts:
+        ax.yaxis.set_major_locator(_whole_numbers())
     for level, lower, upper, alpha in (("50%", *ends[:2], 0.4), ("90%", *ends[2:], 0.2)):
-        band: Any = ax.vlines if single else ax.fill_between
         band(times, lower, upper, color=colour, alpha=alpha, linewidth=5 * single, label=level)
     ax.plot(times, mean, color=colour, marker="_" if single else "", label="mean")

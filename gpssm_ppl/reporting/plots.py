@@ -7,12 +7,14 @@ from gpssm_ppl.reporting.forecast_plots import (
     plot_forecast,
     plot_over_time,
     plot_pit,
+    plot_pool,
     plot_rolling_forecasts,
 )
 from gpssm_ppl.reporting.posterior_plots import (
     plot_dependencies,
     plot_levels,
     plot_noise,
+    plot_site,
     plot_transition,
 )
 from gpssm_ppl.reporting.ranks import plot_ranks
@@ -29,7 +31,9 @@ __all__ = [
     "plot_noise",
     "plot_over_time",
     "plot_pit",
+    "plot_pool",
     "plot_ranks",
     "plot_rolling_forecasts",
+    "plot_site",
     "plot_transition",
 ]

@@ -1,18 +1,30 @@
 """Figures of what a fit believes: its transition, its noises, and what depends on what."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import PercentFormatter
+from numpyro.distributions import Distribution
 
 from gpssm_ppl.calibration.comparison import Comparison
 from gpssm_ppl.calibration.levels import NOISES
 from gpssm_ppl.data.simulation import System
 from gpssm_ppl.fitting.result import Fit
-from gpssm_ppl.fitting.summaries import labels
+from gpssm_ppl.fitting.summaries import labels, scalars
+from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.reporting import style
 from gpssm_ppl.reporting.forecast_plots import method_styles
+
+SIGNALS = {
+    "gaussian": "units",
+    "student_t": "units",
+    "lognormal": "logarithm",
+    "poisson": "log mean",
+    "negative_binomial": "log mean",
+}
 
 
 def plot_transition(
@@ -91,12 +103,7 @@ def plot_noise(
     if truth is not None and (not of_states or _same_states(first, truth)):
         true = np.broadcast_to(getattr(truth, site), len(names))
         ax.vlines(true, rows - 0.45, rows + 0.45, style.TRUTH, "--", linewidth=1, label="truth")
-    ax.set_xscale("log")
-    low, high = ax.get_xlim()
-    ax.set_xlim(low / 1.5, high * 1.5)
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,)))
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    style.logarithmic(ax, "x")
     ax.set_yticks(rows, map(style.plain, names))
     units = "state's" if of_states else "output's"
     ax.set(
@@ -105,6 +112,68 @@ def plot_noise(
     ax.grid(False, axis="y")
     style.legend(ax)
     return ax
+
+
+def plot_site(fits: Fit | Mapping[str, Fit], name: str, ax: Axes | None = None) -> Axes:
+    """The median and 90% interval of one hyperparameter, under its prior and under each fit.
+
+    `name` is a site, or one entry of it as `summary` writes that, such as "concentration[cases]".
+    A backend that gives a point estimate has no interval.
+    """
+    fits = {fits.backend: fits} if isinstance(fits, Fit) else fits
+    first = next(iter(fits.values()))
+    looks = style.line_styles({label: fit.backend for label, fit in fits.items()})
+    rows = [("prior", _entry(first, _prior_draws(first), name), style.PRIOR)]
+    rows += [(k, _entry(fit, fit.posterior.sites, name), looks[k]) for k, fit in fits.items()]
+    ax = style.axes(ax)
+    for place, (_, draws, look) in enumerate(rows):
+        lower, median, upper = np.quantile(draws, [0.05, 0.5, 0.95])
+        ax.hlines(place, lower, upper, color=look["color"])
+        ax.plot(median, place, **style.unjoined(look))
+    if 0 < 8 * ax.dataLim.xmin < ax.dataLim.xmax:
+        style.logarithmic(ax, "x")
+    ax.set_yticks(range(len(rows)), [style.plain(label) for label, _, _ in rows])
+    ax.set(xlabel=style.plain(name), ylim=(len(rows) - 0.5, -0.5))
+    ax.grid(False, axis="y")
+    return ax
+
+
+def entries(fit: Fit, draws: Mapping[str, Any], *roles: str) -> dict[str, np.ndarray]:
+    """The draws of the hyperparameters, or of those with these roles, entry by entry."""
+    names = labels(fit.posterior, fit.data)
+    found: dict[str, np.ndarray] = {}
+    for name, site in fit.model.sites().items():
+        if name in draws and (site.role in roles or not roles):
+            found |= scalars(name, site.dims, draws[name], names)
+    return found
+
+
+def _entry(fit: Fit, draws: Mapping[str, Any], name: str) -> np.ndarray:
+    if name not in (found := entries(fit, draws)):
+        raise ValueError(f"There is no hyperparameter {name!r}. Choose from: {', '.join(found)}.")
+    return found[name]
+
+
+@in_float64
+def _prior_draws(fit: Fit, count: int = 2000) -> dict[str, np.ndarray]:
+    """(1, draw, ...) draws of each hyperparameter, whose prior may depend on earlier ones."""
+
+    def draw(key: jax.Array) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for place, (name, site) in enumerate(fit.model.hyperparameters().items()):
+            prior = site.given(values).prior
+            values[name] = _sample(prior, jax.random.fold_in(key, place)) if site.is_free else prior
+        return values
+
+    draws = jax.vmap(draw)(jax.random.split(jax.random.key(0), count))
+    return {name: np.asarray(values)[None] for name, values in draws.items()}
+
+
+def _sample(prior: Distribution, key: jax.Array) -> Any:
+    try:
+        return prior.sample(key)
+    except NotImplementedError:  # an improper prior, which leaves its row empty
+        return np.full(prior.shape(), np.nan)
 
 
 def plot_dependencies(fit: Fit, ax: Axes | None = None) -> Axes:
@@ -162,5 +231,5 @@ def _same_states(fit: Fit, truth: System) -> bool:
 def _with_units(fit: Fit, state: int) -> str:
     outputs = fit.data[0].output_names
     measured = fit.model.emission == "identity" and state < len(outputs)
-    kind = "units" if fit.model.likelihood in ("gaussian", "student_t") else "signal"
+    kind = SIGNALS.get(str(fit.model.likelihood), "signal")
     return f"x{state} ({kind} of {outputs[state]})" if measured else f"x{state} (hidden)"

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from gpssm_ppl.calibration.methods import BASELINES
 
@@ -25,6 +26,8 @@ MARKERS = dict(zip(COLOURS, "dosD^vPX*", strict=True))
 SPARE_MARKERS = "<>ph"
 VARIANTS = (("-", "full"), ("--", "none"), (":", "left"), ("-.", "top"))
 TRUTH = "#000000"
+PRIOR = {"color": "#9A9A9A", "marker": "|"}
+MEMBER = "#CC6677"  # of a pool
 BAND = "#E4E4E4"  # what chance alone would give
 
 
@@ -69,6 +72,17 @@ def axes(ax: Axes | None = None, size: tuple[float, float] = (6.0, 3.6)) -> Axes
     ax.grid(color="#EEEEEE", linewidth=0.8)
     ax.set_axisbelow(True)
     return ax
+
+
+def logarithmic(ax: Axes, side: Literal["x", "y"]) -> None:
+    """Give one axis a logarithmic scale, with room at its ends and plain numbers."""
+    ax.set(**{f"{side}scale": "log"})
+    axis = ax.xaxis if side == "x" else ax.yaxis
+    low, high = axis.get_view_interval()
+    ax.set(**{f"{side}lim": (low / 1.5, high * 1.5)})
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def legend(ax: Axes) -> None:

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import matplotlib
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
@@ -116,9 +118,9 @@ def advice():
     """What is advised when a fit to white noise meets other test data."""
     train = gp.Series(10 + np.random.default_rng(0).normal(size=60))
 
-    def given(test):
+    def given(test, **options):
         result = gp.compare(
-            MODEL, train, gp.Series(test), ["variational"], 1, baselines=False, draws=200
+            MODEL, train, gp.Series(test), ["variational"], 1, baselines=False, draws=200, **options
         )
         return result, " ".join(next_steps(result))
 
@@ -130,8 +132,10 @@ def test_advice_follows_the_evidence(advice):
     assert advice(10 + noise)[1] == ""
     assert "student_t" in advice(10 + noise + 8 * (rows % 20 == 0))[1]
     assert "more states" in advice(10 + 0.5 * noise + np.sin(rows / 3))[1]
+    assert "larger than its training data" in advice(10 + 2 * noise)[1]
+    assert advice(10 + 2 * noise, continues=False)[1] == ""
     result, text = advice(10 + noise * np.where(rows < 100, 1, 4))
-    assert "update_every" in text
+    assert "get worse" in text
     covered = gp.plots.plot_over_time(result, ax=new_axes()).lines[0].get_ydata()
     assert covered[5:].max() < 0.6 < 0.7 < covered[:5].min()
     for worst in (True, False):
@@ -144,6 +148,78 @@ def test_intervals_below_zero_on_positive_data_call_for_another_likelihood():
     data = gp.Series(np.random.default_rng(0).exponential(size=120))
     result = gp.compare(MODEL, data[:60], data[60:], ["variational"], 1, baselines=False, draws=200)
     assert "lognormal" in next_steps(result)[-1]
+
+
+def test_a_regression_that_forecasts_better_calls_for_more_states(result):
+    sharp, blunt = result.outcomes[LABEL], result.outcomes["constant"]
+    narx = replace(sharp, fit=replace(sharp.fit, backend="gp-narx"))
+    for scores, advised in ((blunt.scores, True), (sharp.scores, False)):
+        ours = replace(sharp, scores=replace(sharp.scores, nll=scores.nll))
+        text = " ".join(next_steps(replace(result, outcomes={"ours": ours, "narx": narx})))
+        assert ("narx beats ours" in text) == advised
+
+
+def test_a_pool_is_drawn_with_each_members_mean(result):
+    lead = result.fits[LABEL]
+    other = gp.fit(MODEL, gp.simulate("kink", 60, seed=1).data, "variational")
+    pool = replace(lead, others=(other.posterior,), weights=(0.5, 0.5))
+    lines = gp.plots.plot_pool(pool, 4, new_axes()).lines
+    for line, fit in zip(lines[-2:], (lead, other), strict=True):
+        alone = fit.forecast(4, lead.data[0], recalibrate=False)
+        np.testing.assert_allclose(line.get_ydata(), alone.mean[:, 0])
+    pooled = replace(result, outcomes={"mix": replace(result.outcomes[LABEL], fit=pool)})
+    assert 'alt="The 2 members of mix"' in report.render(pooled)
+
+
+def test_a_site_is_drawn_beneath_its_prior(result):
+    fit, name = result.fits[LABEL], "process_noise[x0]"
+    ax = gp.plots.plot_site(fit, name, new_axes())
+    prior, point = (line.get_segments()[0][:, 0] for line in ax.collections)
+    median = 0.1 * fit.model.binding.scaling.x.scale
+    np.testing.assert_allclose(prior, median * np.exp([-1.645 * 1.5, 1.645 * 1.5]), rtol=0.2)
+    np.testing.assert_allclose(point, fit.summary().sd[name])
+    with pytest.raises(ValueError, match=r"no hyperparameter 'rate'.*process_noise\[x0\]"):
+        gp.plots.plot_site(fit, "rate", ax)
+
+
+@pytest.mark.slow
+def test_a_panel_is_scored_by_year_by_output_and_by_sequence():
+    """Only the second output goes wrong, only from 2070, and most of all in the last sequence."""
+    y, years = np.random.default_rng(0).normal(size=(3, 90, 2)), pd.RangeIndex(2000, 2090)
+    y[:, 70:, 1] += [[5], [5], [9]]
+    panel = [
+        gp.Series(rows, index=years.rename("year"), name=n)
+        for rows, n in zip(y, "abc", strict=True)
+    ]
+    train, test = [series[:50] for series in panel], [series[50:] for series in panel]
+    result = gp.compare(gp.GPSSM(2), train, test, ["constant"], 1, baselines=False, draws=200)
+    (times, good), (_, bad) = (
+        gp.plots.plot_over_time(result, "rmse", new_axes(), output=output).lines[0].get_data()
+        for output in (0, 1)
+    )
+    assert max(*good, *bad[times < 2070]) < 2 < 5 < bad[times >= 2070].min()
+    assert (
+        "(c)"
+        in gp.plots.plot_extreme_forecast(result, "constant", new_axes(), output=1).get_ylabel()
+    )
+    assert re.findall(r'scope="row">([abc])<', report.render(result))[0] == "c"
+
+
+@pytest.mark.slow
+def test_the_page_shows_counts_and_a_users_sites():
+    def decay(x, u):
+        typical = numpyro.sample("typical", dist.Uniform(0.3, 0.7))
+        kept = numpyro.sample("kept", dist.Normal(typical, 0.1).expand([1]).to_event(1))
+        return kept * x + numpyro.sample("drift", dist.Normal())
+
+    data = gp.Series(np.random.default_rng(0).poisson(2, 90))
+    flat = {"drift": dist.ImproperUniform(dist.constraints.real, (), ())}
+    model = gp.GPSSM(1, 8, mean=decay, likelihood="poisson", priors=flat)
+    result = gp.compare(model, data[:60], data[60:], ["variational"], 3, baselines=False)
+    page = report.render(result)
+    assert all(text in page for text in ('alt="typical"', 'alt="kept[0]"', "poisson", "For counts"))
+    ax = gp.plots.plot_extreme_forecast(result, "variational", new_axes())
+    assert (ax.get_yticks() % 1 == 0).all()
 
 
 def test_calibration_figures_show_overconfidence(overconfident):
