@@ -63,22 +63,29 @@ numpyro.render_model(model, model_kwargs=call) if can_draw else parents
 # the path went. Where $f$ crosses the diagonal gently the path settles. Where it crosses steeply
 # the path oscillates, or turns chaotic.
 
-# %%
-fixed = {"lengthscale": 0.8, "signal_sd": 1.5, "process_noise": 0.1, "observation_noise": 0.2}
-prior = Predictive(gp.GPSSM(1, 20, mean="zero", priors=fixed), num_samples=4)
-draws = prior(jax.random.key(0), length=60)
 
-figure, axes = plt.subplots(2, 4, figsize=(11, 5), sharey=True, layout="constrained")
-for (top, bottom), x, f, y in zip(axes.T, draws["x"], draws["f"], draws["y"], strict=True):
-    top.axline((0, 0), slope=1, color="lightgrey")
-    top.plot(x[:-1], f, ".")
-    top.set(xlabel="state x", xlim=(-4, 4))
-    bottom.plot(x, linewidth=1, label="state x")
-    bottom.plot(y, "k.", markersize=3, label="output y")
-    bottom.set(xlabel="time")
-axes[0, 0].set(ylabel="f(x)")
-axes[1, 0].legend()
-plt.show()
+# %%
+def show_prior(mean="zero", lengthscale=0.8):
+    """Plot four draws from the prior, and return their (draw, time, state) paths."""
+    fixed = {"signal_sd": 1.5, "process_noise": 0.1, "observation_noise": 0.2}
+    prior = gp.GPSSM(1, 20, mean=mean, priors=fixed | {"lengthscale": lengthscale})
+    draws = Predictive(prior, num_samples=4)(jax.random.key(0), length=60)
+
+    axes = plt.subplots(2, 4, figsize=(11, 5), sharey=True, layout="constrained")[1]
+    for (top, bottom), x, f, y in zip(axes.T, draws["x"], draws["f"], draws["y"], strict=True):
+        top.axline((0, 0), slope=1, color="lightgrey")
+        top.plot(x[:-1], f, ".")
+        top.set(xlabel="state x", xlim=(min(x.min(), -4), max(x.max(), 4)))
+        bottom.plot(x, linewidth=1, label="state x")
+        bottom.plot(y, "k.", markersize=3, label="output y")
+        bottom.set(xlabel="time")
+    axes[0, 0].set(ylabel="f(x)")
+    axes[1, 0].legend()
+    plt.show()
+    return draws["x"]
+
+
+paths = show_prior()
 
 # %% [markdown]
 # ## Two kinds of noise
@@ -112,18 +119,25 @@ plt.show()
 #
 # ## A first fit
 #
-# The GP-SSM infers the states instead of trusting the outputs. The `gp-narx` baseline is the
-# regression.
+# The GP-SSM infers the states instead of trusting the outputs. We fit it by two methods, or
+# *backends*. The default, `marginal`, integrates the states out with a filter, and `variational`
+# optimises a Gaussian approximation to them. The `gp-narx` baseline is the regression.
+
 
 # %%
-run = gp.simulate("kink", 60)
-fits = [gp.fit(model, run.data, "variational"), gp.fit(model, run.data, "gp-narx", order=1)]
+def show_fits(run):
+    """Plot what each method makes of f, and return the fits."""
+    fits = {backend: gp.fit(model, run.data, backend) for backend in ["marginal", "variational"]}
+    fits["gp-narx"] = gp.fit(model, run.data, "gp-narx", order=1)
+    axes = plt.subplots(1, 3, figsize=(13, 3.4), sharey=True, layout="constrained")[1]
+    for ax, (backend, fit) in zip(axes, fits.items(), strict=True):
+        gp.plots.plot_transition(fit, ax, truth=run.system).set_title(backend)
+    plt.show()
+    return fits
 
-figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
-for ax, fit in zip(axes, fits, strict=True):
-    gp.plots.plot_transition(fit, ax, truth=run.system).set_title(fit.backend)
-plt.show()
-fits[0]
+
+fits = show_fits(gp.simulate("kink", 60))
+fits["marginal"]
 
 # %% [markdown]
 # The true process noise is 0.05 and the true observation noise 0.28. How well a method tells them
@@ -134,5 +148,30 @@ fits[0]
 # 1. Draw from the prior with `lengthscale` 0.3 and then 3. Which gives more chaotic paths?
 # 2. Draw with `mean="identity"`. What does a path do once it is far from the inducing inputs, which
 #    lie between -3 and 3?
-# 3. Simulate with `process_noise=0.3, observation_noise=0.01` and fit both methods again. Why do
+# 3. Simulate with `process_noise=0.3, observation_noise=0.01` and fit the methods again. Why do
 #    they now agree?
+#
+# ## Solutions
+#
+# **1.** The short lengthscale does. The slope of $f$ is typically `signal_sd / lengthscale`, and a
+# fixed point repels the path if the slope there is steeper than one. That ratio is 5 in the first
+# figure, and a half in the second, where the paths settle.
+
+# %%
+rough, smooth = show_prior(lengthscale=0.3), show_prior(lengthscale=3.0)
+
+# %% [markdown]
+# **2.** Many paths are trapped near a fixed point, but one that gets away becomes a random walk.
+# Far from the inducing inputs, `v` says nothing about $f$, so $f$ is its mean plus the residual.
+# The mean leaves the state where it is, and the residual is drawn anew at each step, with a
+# standard deviation of `signal_sd`.
+
+# %%
+walks = show_prior(mean="identity")
+
+# %% [markdown]
+# **3.** With so little observation noise the outputs are the states. There is nothing left to
+# infer about them, and learning $f$ is the regression that `gp-narx` does.
+
+# %%
+seen_clearly = show_fits(gp.simulate("kink", 60, process_noise=0.3, observation_noise=0.01))

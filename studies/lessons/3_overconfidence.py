@@ -31,7 +31,8 @@ steps = {
     "moments": ("variational", {"method": "moments"}),
     "variational": "variational",  # forecasts by sampling
     "frigola": ("frigola", {"tolerance": 0.01}),  # and q(x) has any shape
-    "pgas": "pgas",  # and nothing is factorised
+    "marginal": "marginal",  # or else the states stay Gaussian, but nothing is factorised
+    "pgas": "pgas",  # any shape, and nothing is factorised
 }
 result = gp.compare(gp.GPSSM(1, 8), run[:60], run[60:], steps, 10, baselines=False, stride=3)
 result
@@ -62,13 +63,14 @@ plt.show()
 #
 # ## The Gaussian shape, and then the factorisation
 #
-# `frigola` frees the shape of $q(x)$. `pgas` also restores the dependence between the states and
-# $f$. Look beneath the forecasts, at $f$ and at the two noises.
+# `frigola` frees the shape of $q(x)$. `marginal` instead restores the dependence between the states
+# and $f$: it keeps Gaussian states, but finds them anew for each draw of $f$. `pgas` does both.
+# Look beneath the forecasts, at $f$ and at the two noises.
 
 # %%
-fits = {label: result.fits[label] for label in ["variational", "frigola", "pgas"]}
-figure, axes = plt.subplots(1, 3, figsize=(13, 3.4), sharey=True, layout="constrained")
-for ax, (label, fit) in zip(axes, fits.items(), strict=True):
+fits = {label: result.fits[label] for label in ["variational", "frigola", "marginal", "pgas"]}
+figure, axes = plt.subplots(2, 2, figsize=(10, 6), sharex=True, sharey=True, layout="constrained")
+for ax, (label, fit) in zip(axes.flat, fits.items(), strict=True):
     gp.plots.plot_transition(fit, ax, truth=run.system).set_title(label)
 plt.show()
 
@@ -80,21 +82,59 @@ plt.show()
 result.levels.loc[list(fits), ["rmse", "coverage_90", "estimate", "truth"]].round(2)
 
 # %% [markdown]
-# Freeing the shape helps the states a little. Only removing the factorisation mends the rest.
+# Freeing the shape changes little. Removing the factorisation mends most of the harm, even in
+# `marginal`, whose states are still Gaussian.
 #
 # Under the factorisation, a path must suit *every* plausible $f$ at once, and each step pays
 # $\mathrm{Var} f / 2Q$ for that (lesson 2). There are two ways to pay less, and both factorised
 # fits take both: a **band for $f$ that is too narrow**, and a **process noise that is too large**.
 # In forecasts the two mistakes partly cancel. In the exact posterior each path has its own $f$, so
-# $f$ can stay uncertain while $Q$ is small. (`pgas` also samples the hyperparameters, which the
-# others fix at one value. Exercise 2 separates that.)
+# $f$ can stay uncertain while $Q$ is small. (`marginal` and `pgas` also sample the hyperparameters,
+# which the others fix at one value. Exercise 2 separates that.)
 #
 # So check forecasts, states, $f$ and noises apart. This is one short series, and its coverages are
-# rough: `docs/choosing-a-backend.md` repeats the comparison over noise levels, lengths and seeds.
+# rough: `docs/results.md` repeats the comparison over noise levels, lengths and seeds.
 #
 # ## Exercises
 #
-# 1. Set `observation_noise` to 0.1, and then to 0.9. When does the factorisation matter?
+# 1. Set `observation_noise` to 0.02, with a `process_noise` of 0.3. Does the factorisation still
+#    matter?
 # 2. Fix all four hyperparameters with `priors`: the true noises, `lengthscale` 1.2 and `signal_sd`
 #    2. Is the variational band for $f$ still too narrow?
-# 3. Is `pgas` better by more than chance? Ask `result.difference("pgas", "variational")`.
+# 3. Does `pgas` forecast better than `variational` by more than chance?
+#
+# ## Solutions
+#
+# **1.** Much less. When the outputs pin the states down, the states can hardly depend on $f$, so
+# little is lost by making them independent. `marginal` was close to `pgas` above and is far
+# quicker, so here it serves as the reference. The column `sd_ratio` is the width of the variational
+# posterior over that of the reference.
+
+
+# %%
+def against_marginal(model, data):
+    fit, reference = (gp.fit(model, data, backend) for backend in ["variational", "marginal"])
+    return gp.distance_from_reference(fit, reference).sd_ratio
+
+
+clear = gp.simulate("kink", 60, process_noise=0.3, observation_noise=0.02)
+seen_clearly = against_marginal(gp.GPSSM(1, 8), clear.data)
+before = gp.distance_from_reference(fits["variational"], fits["marginal"]).sd_ratio
+print(f"sd_ratio for f: {before['transition']:.2f} before, {seen_clearly['transition']:.2f} now")
+
+# %% [markdown]
+# **2.** It is, so the point estimates of the hyperparameters were not to blame.
+
+# %%
+fixed = {"process_noise": 0.05, "observation_noise": 0.5, "lengthscale": 1.2, "signal_sd": 2.0}
+all_fixed = against_marginal(gp.GPSSM(1, 8, priors=fixed), run.data[:60])
+all_fixed.round(2)
+
+# %% [markdown]
+# **3.** No. `difference` pairs the two log scores value by value, which cancels the luck that they
+# share, and the gap that is left lies within its margin. Forecasts alone would never have shown
+# that one of these posteriors is wrong.
+
+# %%
+gap = result.difference("pgas", "variational")
+print(f"NLL of pgas less that of variational: {gap.value:.2f} ± {gap.margin:.2f}")

@@ -25,6 +25,7 @@ gp.enable_compilation_cache()
 model, run = gp.GPSSM(1, 8), gp.simulate("kink", 260)
 train = run[:60]
 methods = {
+    "marginal": "marginal",
     "variational": "variational",
     "bound": ("variational", {"method": "bound"}),
     "constant": "constant",
@@ -61,8 +62,8 @@ for label in methods:
     plt.show()
 
 # %% [markdown]
-# Both GP-SSM forecasts have too thin a lower tail: the variational fit to 60 rows is too sure of
-# how low the kink goes.
+# The variational forecasts have too thin a lower tail: a fit to 60 rows is too sure of how low the
+# kink goes. `marginal` leans the same way, but less in the far tail.
 #
 # **What it misses:** later steps. One step ahead `bound` looks like `variational`, and its harm
 # comes further on. And `constant`, which knows nothing, has the best-looking curve.
@@ -123,7 +124,36 @@ ranks
 #
 # ## Exercises
 #
-# 1. Plot `gp.plots.plot_by_horizon(result)`. From which step does `bound` fail?
-# 2. Fit `pgas` with `priors={"observation_noise": 0.02}`, which is false. Which of the four checks
-#    notices?
-# 3. Run `gp.sbc` on `pgas`, with `cache="cells"` so that you can stop and add replicates later.
+# 1. From which step do the intervals of `bound` fail?
+# 2. Fit `marginal` with `priors={"observation_noise": 0.02}`, which is false. Does coverage notice?
+# 3. Run `gp.sbc` on `marginal`. Does it share the faults of `variational`?
+#
+# ## Solutions
+#
+# **1.** They start to fail at the second step, and get worse over the next few. The rule leaves
+# out some variance at every step, and what it leaves out accumulates.
+
+# %%
+gp.plots.plot_by_horizon(result)
+plt.show()
+
+# %% [markdown]
+# **2.** It does not. The fit calls the observation noise process noise, and its forecasts cover
+# the outcomes as well as before, though with wider intervals and a worse log score. Its states
+# are far too certain, but only a simulation, whose truth we know, can show that.
+
+# %%
+false_model = gp.GPSSM(1, 8, priors={"observation_noise": 0.02})
+misled = gp.compare(false_model, train, run[60:], ["marginal"], 6, baselines=False, stride=1)
+misled.levels.round(2)
+
+# %% [markdown]
+# **3.** It has much less of them. Its curves for $f$ are far flatter, and those of its
+# hyperparameters are no longer straight lines. Some quantities may still fail, where the truth lies
+# outside all the draws too often: `marginal` is a better approximation, but it is not exact.
+
+# %%
+marginal_ranks = gp.sbc(model, "marginal", replicates=30, length=60, workers=1)
+marginal_ranks.plot()
+plt.show()
+marginal_ranks

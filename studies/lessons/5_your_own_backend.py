@@ -20,7 +20,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from numpyro.infer import SVI, Trace_ELBO, init_to_value
-from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from numpyro.optim import Adam
 
 import gpssm_ppl as gp
@@ -28,11 +28,11 @@ import gpssm_ppl as gp
 gp.enable_compilation_cache()
 
 
-def mean_field(model, data, key, *, steps=8000, learning_rate=0.01):
+def mean_field(model, data, key, *, family=AutoNormal, steps=8000, learning_rate=0.01):
     """Independent Gaussians for every site, by stochastic variational inference."""
     start = model.start  # from `bind`. SBC binds without data, and so has none
     values = start.sites | {"x": model.binding.scaling.x.restore(start.states)} if start else {}
-    guide = AutoNormal(model, init_loc_fn=init_to_value(values=values))
+    guide = family(model, init_loc_fn=init_to_value(values=values))
     svi = SVI(model, guide, Adam(learning_rate), Trace_ELBO())
 
     for_training, for_draws = jax.random.split(key)
@@ -64,8 +64,9 @@ gp.register_backend("mean-field", mean_field, replace=True)
 
 # %%
 run = gp.simulate("kink", 180)
-names = ["mean-field", "variational", "pgas"]
-result = gp.compare(gp.GPSSM(1, 8), run[:60], run[60:], names, 10, baselines=False)
+names = ["mean-field", "variational", "marginal", "pgas"]
+model = gp.GPSSM(1, 8)
+result = gp.compare(model, run[:60], run[60:], names, 10, baselines=False)
 result
 
 # %% [markdown]
@@ -99,6 +100,24 @@ result.distances.round(2)
 #
 # 1. Swap in `AutoMultivariateNormal`, which keeps every linear dependence. Does the process noise
 #    move towards that of `pgas`?
-# 2. Compare two settings at once, with `{"short": ("mean-field", {"steps": 800}), ...}` in place of
-#    `names`.
-# 3. Test the backend with `gp.sbc(gp.GPSSM(1, 8), "mean-field", length=60)`.
+# 2. Does the wrong process noise of `mean-field` show in its forecasts?
+#
+# ## Solutions
+#
+# **1.** It moves part of the way. A Gaussian can tie each state to the one before only by a fixed
+# slope, whereas the true tie bends with $f$. The smaller the process noise, the more that mismatch
+# costs, so the guide still prefers a large one.
+
+# %%
+full = gp.fit(model, run.data[:60], "mean-field", family=AutoMultivariateNormal)
+gp.plots.plot_noise(result.fits | {"full covariance": full}, truth=run.system)
+plt.show()
+
+# %% [markdown]
+# **2.** It does not show in their coverage, which was near 90% above. But the first few steps,
+# which could be forecast sharply, get intervals that are wider than they need be. Further ahead the
+# kink is chaotic, and no method knows much.
+
+# %%
+gp.plots.plot_by_horizon(result, "width_90")
+plt.show()
