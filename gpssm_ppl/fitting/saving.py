@@ -14,10 +14,10 @@ from datetime import timezone
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
-import xarray as xr
 from pandas.tseries.frequencies import to_offset
 
 from gpssm_ppl import __version__
@@ -56,17 +56,17 @@ def _encode(value: Any, numbers: bytearray) -> Any:
     return {"array": [start, array.shape, array.dtype.str]}
 
 
-def _decode(value: Any, arrays: xr.Dataset) -> Any:
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     match value:
         case {"record": kind, "fields": content}:
             return RECORDS[kind](**_decode(content, arrays))
         case {"dict": content}:
             return {key: _decode(item, arrays) for key, item in content.items()}
         case {"array": [start, shape, kind]}:  # NumPy refuses to read objects from bytes
-            numbers = arrays["numbers"].to_numpy()
-            return np.frombuffer(numbers, kind, math.prod(shape), start).reshape(shape).copy()
+            found = np.frombuffer(arrays["numbers"], kind, math.prod(shape), start)
+            return found.reshape(shape).copy()
         case {"array": name}:  # version 1 gave each array a variable
-            return arrays[name].to_numpy()
+            return arrays[name]
         case list():
             return [_decode(item, arrays) for item in value]
     return value
@@ -203,14 +203,13 @@ def save(fit: Fit, path: FilePath, overwrite: bool) -> None:
     numbers = bytearray()
     description = json.dumps(_encode(content, numbers), default=str).encode()
     parts = {"description": description, "numbers": bytes(numbers)}
-    variables = {
-        name: (f"{name}_byte", np.frombuffer(part, np.uint8)) for name, part in parts.items()
-    }
-    attrs = {"format_version": FORMAT_VERSION, "written_by": f"gpssm_ppl {__version__}"}
-    with atomic_path(path, overwrite) as temporary:
-        # Checksums make a damaged array an error on loading, and not a wrong number.
-        checked = {name: {"fletcher32": True} for name in parts}
-        xr.Dataset(variables, attrs=attrs).to_netcdf(temporary, engine="h5netcdf", encoding=checked)
+    with atomic_path(path, overwrite) as temporary, h5netcdf.File(temporary, "w") as file:
+        file.attrs.update(format_version=FORMAT_VERSION, written_by=f"gpssm_ppl {__version__}")
+        for name, part in parts.items():
+            file.dimensions[f"{name}_byte"] = len(part)
+            # Checksums make a damaged array an error on loading, and not a wrong number.
+            data = np.frombuffer(part, np.uint8)
+            file.create_variable(name, (f"{name}_byte",), data=data, fletcher32=True)
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
@@ -231,9 +230,10 @@ def load(
     """Read a saved fit. Code is never saved, so pass your own `mean` or `likelihood` again."""
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no fit file {path}.")
-    with _blaming(path):
-        dataset = xr.load_dataset(path, engine="h5netcdf")
-        version = int(dataset.attrs["format_version"])
+    with _blaming(path), h5netcdf.File(path) as file:  # xarray would take far longer to import
+        version = int(file.attrs["format_version"])
+        # Version 1 kept booleans as bytes, with their type as an attribute.
+        arrays = {n: np.asarray(a[...], a.attrs.get("dtype")) for n, a in file.variables.items()}
     if version > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, from a newer gpssm_ppl. This one reads up to "
@@ -241,7 +241,7 @@ def load(
         )
     given = {"mean": mean, "likelihood": likelihood}
     with _blaming(path):
-        content = _decode(json.loads(dataset["description"].to_numpy().tobytes()), dataset)
+        content = _decode(json.loads(arrays["description"].tobytes()), arrays)
         content = _from_version_1(content) if version == 1 else content
         needed = [role for role in given if content["members"][0]["settings"][role] == OWN_FUNCTION]
     for role, function in given.items():
@@ -284,6 +284,9 @@ def _rebuild_member(member: dict[str, Any], functions: dict[str, Any]) -> Poster
             priors[name] = _rebuild_prior(described)
         except (TypeError, ValueError):  # a prior made of code: prediction does not need it
             unsaved.append(name)
-    model = GPSSM(**member["settings"] | functions, priors=priors).bound_to(member["binding"])
+    settings = member["settings"] | functions
+    # An autoregression has sizes that users cannot ask for.
+    sizes = {name: int(settings.pop(name)) for name in ("state_dim", "num_inducing")}
+    model = GPSSM(**settings, priors=priors).replace(**sizes).bound_to(member["binding"])
     model = model.replace(start=member["start"], unsaved_priors=tuple(unsaved))
     return Posterior(model, **member["posterior"])

@@ -283,6 +283,11 @@ class GPSSM:
         return units if self.likelihood == "gaussian" else Units(0 * units.scale, units.scale**0)
 
     @property
+    def has_gp(self) -> bool:
+        """Only the autoregression in a default fit's pool has none."""
+        return self.num_inducing > 0
+
+    @property
     def threads(self) -> int:
         """How many may work on it. Tracing the user's code takes a lock that a caller may hold."""
         return 1 if callable(self.mean) or callable(self.likelihood) else cores()
