@@ -1,16 +1,18 @@
 """Every method on measured input-output records, with four states and default settings.
 
-`benchmarks` trains on the first half of six standard records, and `updates` goes on learning
-through the second. `ablation` takes the default fit's pool apart. `official` uses three records
-that come with their own test sets.
+`benchmarks` trains on the first half of six standard records and two simulated ones. With the first
+seed, `updates` goes on learning through the second half, and `ablation` takes the default fit's
+pool apart. `official` uses three records that come with their own test sets.
 """
 
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 
 import gpssm_ppl as gp
 from gpssm_ppl.calibration.holdout import plan_holdout
@@ -29,7 +31,28 @@ HORIZON, STRIDE, UPDATE_EVERY = 30, 5, 50
 DRAWS = 250  # a forecast; the default 1,000 changes only the Monte Carlo error
 
 
+def seasonal(rng: np.random.Generator) -> gp.Series:
+    """Thirty years of months: a wandering trend, a season of any shape, and lasting noise."""
+    trend = np.cumsum(0.05 + np.cumsum(rng.normal(0, 0.003, 360)))
+    noise = lfilter([1], [1, -0.6], rng.normal(0, 0.3, 360))
+    return gp.Series(trend + np.resize(rng.standard_normal(12), 360) + noise)
+
+
+def delays(rng: np.random.Generator) -> gp.Series:
+    """Five inputs, of which two act through a bend, with delays of up to 18 rows."""
+    u = np.repeat(rng.standard_normal((300, 5)), 3, 0)
+    acting = np.c_[np.tanh(u[:, 0]), np.abs(u[:, 1]), u[:, 2:] / 2].T
+    paths = zip((1, 2, 4, 9, 18), (0.9, 0.7, 0.5, 0.8, 0.3), acting, strict=True)
+    y = sum(lfilter([0] * delay + [1 - pole], [1, -pole], x) for delay, pole, x in paths)
+    return gp.Series(y + rng.normal(0, 0.1, len(u)), u)
+
+
+SIMULATED = {"seasonal": seasonal, "delays": delays}
+
+
 def read(folder: str | None, name: str) -> gp.Series:
+    if name in SIMULATED:
+        return SIMULATED[name](np.random.default_rng(0))
     if folder is None:  # the quick setting's stand-in
         return gp.simulate("bouc_wen", 120, sample_rate=750).data
     return gp.read_csv(Path(folder) / f"{name}.csv", "y", "u")
@@ -45,7 +68,12 @@ def halves(folder: str | None, record: str) -> tuple[gp.GPSSM, gp.Series, gp.Ser
 
 def free_run(fit: gp.Fit, history: gp.Series, future: gp.Series, seed: int) -> dict[str, float]:
     forecast = fit.forecast(
-        len(future), history, future.u, draws=DRAWS, seed=seed, recalibrate=False
+        len(future),
+        history,
+        future.u if future.u.size else None,
+        draws=DRAWS,
+        seed=seed,
+        recalibrate=False,
     )
     training = fit.data[0].y
     return {
@@ -54,9 +82,11 @@ def free_run(fit: gp.Fit, history: gp.Series, future: gp.Series, seed: int) -> d
     }
 
 
-def rolling(fit: gp.Fit, test: gp.Series, seed: int, learning: bool = False) -> dict[str, float]:
+def rolling(
+    fit: gp.Fit, train: gp.Series, test: gp.Series, seed: int, learning: bool = False
+) -> dict[str, float]:
     """Scores from every fifth origin, as ratios to those of an ARX model that is never refitted."""
-    (train,), settings = fit.data, {"draws": DRAWS, "seed": seed, "joint": False}
+    settings = {"draws": DRAWS, "seed": seed, "joint": False}
     holdout, forecasts = plan_holdout([train], [test], HORIZON, STRIDE, continues=True), []
     ((data, origins),) = holdout.stretches
     block = UPDATE_EVERY if learning else len(test)
@@ -77,14 +107,17 @@ def rolling(fit: gp.Fit, test: gp.Series, seed: int, learning: bool = False) -> 
     }
 
 
-def pools_within(fit: gp.Fit) -> dict[str, gp.Fit]:
-    members = [member.posterior for member in fit.members]
-    bent = [member for member in members if member.model.binding.amplitude[0] > 0.01] or members
-    pools = {"the lead alone": members[:1], "no linear members": bent}
+def pools_within(fit: gp.Fit, whole: gp.Series) -> dict[str, gp.Fit]:
+    """Ever more of the pool. Weights stay as they are if no row is new to the fit."""
+    members, weights = fit.pool
+    has_gp = np.array([member.model.has_gp for member in members])
+    bent = has_gp & [member.model.binding.amplitude[0] > 0.01 for member in members]
+    lead = np.arange(len(members)) == 0
+    pools = {"the lead": lead, "nonlinear starts": bent | lead, "all starts": has_gp}
     return {
-        name: replace(fit, posterior=lead, others=others, weights=(1 / count,) * count)
-        for name, (lead, *others) in pools.items()
-        for count in [1 + len(others)]
+        name: replace(fit, others=others, weights=tuple(shares / shares.sum()), data=(whole,))
+        for name, kept in (pools | {"with the autoregression": lead | ~lead}).items()
+        for shares, others in [(np.array(weights)[kept], tuple(compress(members, kept))[1:])]
     }
 
 
@@ -92,15 +125,14 @@ def benchmark(folder: str | None, record: str, method: str, seed: int, parts: tu
     model, train, test = halves(folder, record)
     fit = gp.fit(model, train, method, seed=seed)
     status = {"converged": fit.converged, "seconds": fit.seconds, "members": len(fit.weights)}
-    rows = [{"variant": "default"} | rolling(fit, test, seed) | free_run(fit, train, test, seed)]
-    if "ablation" in parts and method == "marginal":
-        for name, part in pools_within(fit).items():
-            rows.append(
-                {"variant": name} | rolling(part, test, seed) | free_run(part, train, test, seed)
-            )
-    if "updates" in parts:
+    task = train, test, seed
+    rows = [{"variant": "default"} | rolling(fit, *task) | free_run(fit, *task)]
+    if "ablation" in parts and method == "marginal" and seed == 0:
+        for name, part in pools_within(fit, train.followed_by(test)).items():
+            rows.append({"variant": name} | rolling(part, *task))
+    if "updates" in parts and seed == 0:
         status["update_seconds"] = fit.update(test[:UPDATE_EVERY]).seconds
-        rows.append({"variant": "updated"} | rolling(fit, test, seed, learning=True))
+        rows.append({"variant": "updated"} | rolling(fit, *task, learning=True))
     return [row | status for row in rows]
 
 
@@ -118,7 +150,8 @@ def official(folder: str | None, record: str, method: str) -> dict:
 def summarise(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Medians over seeds by record, and each method's geometric means and worst cases."""
     by_record = common.over_seeds(table, ["method", "variant", "record"], "crps_over_arx")
-    groups = by_record.groupby(["method", "variant"], sort=False)
+    measured = by_record[by_record.index.isin(RECORDS, "record")]
+    groups = measured.groupby(["method", "variant"], sort=False)
     overall = {
         name: groups[name].agg(lambda ratios: np.exp(np.log(ratios).mean()))
         for name in ("rmse_over_arx", "raw_crps_over_arx", "crps_over_arx")
@@ -137,7 +170,7 @@ def main() -> None:
         cells = {
             "folder": [folder],
             "seed": range(given.seeds),
-            "record": RECORDS[: 1 if given.quick else None],
+            "record": RECORDS[:1] if given.quick else [*RECORDS, *SIMULATED],
             "method": given.methods,
             "parts": [chosen],
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from gpssm_ppl.prediction.filtering import filtered_draws
 from gpssm_ppl.prediction.forecast import Forecast
 from gpssm_ppl.prediction.forecaster import Forecaster
 from gpssm_ppl.prediction.functions import function_draws
+from gpssm_ppl.prediction.mixture import Mixture
 from gpssm_ppl.prediction.pool import Pool
 
 if TYPE_CHECKING:
@@ -61,8 +63,7 @@ class Fit:
     def members(self) -> list["Fit"]:
         """A fit for each start in the pool, the lead first."""
         share = self.seconds / len(self.weights)
-        posteriors = self.posterior, *self.others
-        return [Fit(self.backend, p, self.data, share, options=self.options) for p in posteriors]
+        return [Fit(self.backend, p, self.data, share, options=self.options) for p in self.pool[0]]
 
     @property
     def model(self) -> GPSSM:
@@ -114,9 +115,10 @@ class Fit:
         history = self._one_series(history, "history")
         horizon = check_count("horizon", horizon)
         future = arguments.future_inputs(inputs, history, horizon)
-        forecaster = self._forecaster(method, draws, seed, np.vstack([history.u, future]))
+        settings = self._settings(method, draws, seed, np.vstack([history.u, future]))
+        mixture_of = partial(Mixture, self.pool, self.data, **settings)
         choice = recalibrate if recalibrate == "auto" else bool(recalibrate)
-        return recalibration.checked_forecast(forecaster, history, future, choice)
+        return recalibration.checked_forecast(mixture_of, history, future, choice)
 
     def rolling_forecasts(
         self,
@@ -137,8 +139,10 @@ class Fit:
         origins = [int(origin) for origin in origins]
         if not origins or min(origins) < 1 or max(origins) >= len(data):
             raise ValueError(f"origins must be row numbers from 1 to {len(data) - 1}.")
-        forecaster = in_float64(self._forecaster)(method, draws, seed, data.u)
-        forecasts = forecaster.rolling(data, origins, check_count("horizon", horizon), joint)
+        data = data[: max(origins) + check_count("horizon", horizon)]
+        settings = in_float64(self._settings)(method, draws, seed, data.u)
+        mixture = in_float64(Mixture)(self.pool, self.data, data, origins, **settings)
+        forecasts = mixture.rolling(origins, horizon, joint)
         return (in_float64(next)(forecasts) for _ in origins)
 
     @in_float64
@@ -153,8 +157,10 @@ class Fit:
         u, index = arguments.simulation_inputs(inputs, like)
         size = self.model.state_dim
         # A given state is in the lead's coordinates, which the other members do not share.
-        fit = self if initial_state is None else self.members[0]
-        forecaster = fit._forecaster("sample", draws, seed, u)
+        # An autoregression beside them would have no past to read.
+        pool = self.pool.part(self.pool.parts()[0] if initial_state is None else slice(1))
+        forecaster = Forecaster(pool, **self._settings("sample", draws, seed, u))
+        forecaster = forecaster.weighted(np.array(pool.weights), draws)
         mean, cov = map(np.array, forecaster.systems.initial)
         if initial_state is not None:
             x = arguments.points(np.reshape(initial_state, (1, -1)), size, "initial_state")
@@ -234,7 +240,7 @@ class Fit:
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a netCDF file that `load` reads. It holds the training data too."""
-        from gpssm_ppl.fitting.saving import save  # xarray is slow to import
+        from gpssm_ppl.fitting.saving import save  # which needs this class
 
         save(self, path, overwrite)
 
@@ -255,12 +261,20 @@ class Fit:
         if tried := self.diagnostics.get("starts"):
             failed = self.diagnostics["starts_failed"]
             lines.append(f"It pools {len(self.weights)} of {tried} starts; {failed} failed.")
+        if lags := self.pool.members[-1].diagnostics.get("lags"):
+            lines.append(
+                f"An autoregression on {lags} lags has {self.weights[-1]:.0%} of the weight."
+            )
         return "\n".join(filter(None, lines))
 
-    def _forecaster(self, method: str, draws: int, seed: int, inputs: np.ndarray) -> Forecaster:
+    @property
+    def pool(self) -> Pool:
+        return Pool((self.posterior, *self.others), self.weights)
+
+    def _settings(self, method: str, draws: int, seed: int, inputs: np.ndarray) -> dict[str, Any]:
+        """A forecaster's."""
         doubted = self.model.prepare(self.data)[1] if leave_range(self.data, inputs) else None
-        pool = Pool((self.posterior, *self.others), self.weights)
-        return Forecaster(pool, method, draws, check_seed(seed), doubted)
+        return {"method": method, "draws": draws, "seed": check_seed(seed), "doubted": doubted}
 
     def _one_series(self, data: Data | None, name: str) -> Series:
         sequences = as_sequences(self.data if data is None else data)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpssm_ppl.data.limits import check_seed
 from gpssm_ppl.data.series import Data, Series, as_sequences
+from gpssm_ppl.fitting.autoregression import autoregression, suits
 from gpssm_ppl.fitting.baselines import BASELINES
 from gpssm_ppl.fitting.bind import as_model, bind, check_model, with_start
 from gpssm_ppl.fitting.result import Fit
@@ -21,7 +22,7 @@ from gpssm_ppl.numerics.progress import within
 from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.numerics.threads import in_threads
 from gpssm_ppl.starts.trials import starting_at_its_end
-from gpssm_ppl.starts.weights import equally, weighed
+from gpssm_ppl.starts.weights import summing_to_one, weighed
 
 POOLED_ROWS = 30_000  # rows times starts, beyond which a fit runs from fewer of them
 
@@ -71,10 +72,14 @@ def fit(
     began, model, sequences = time.perf_counter(), as_model(model), as_sequences(data)
     models = [model]
     if backend not in BASELINES:
+        if not model.has_gp:
+            raise ValueError("This model is a pool's autoregression. Use its fit's update instead.")
         model = with_start(model, sequences) if model.binding else bind(model, sequences)
         rivals = [rival.replace(priors=model.priors) for rival in model.rivals]
         affordable = POOLED_ROWS // sum(map(len, sequences)) * method_named(backend).pools
         models = [model, *rivals][: starts or max(affordable, 1)]
+        if backend == DEFAULT and rivals and not starts and suits(model, sequences):
+            models.append(model.replace(num_inducing=0))
     fitted = fit_from(models, sequences, backend, seed, options)
     return replace(fitted, seconds=time.perf_counter() - began)
 
@@ -85,11 +90,14 @@ def fit_from(
     backend: str,
     seed: int,
     options: dict,
-    resumed: bool = False,
+    weights: np.ndarray | None = None,
 ) -> Fit:
-    """The pool of a backend's runs from these starts. One that fails is dropped, unless all do."""
+    """The pool of a backend's runs from these starts. One that fails is dropped, unless all do.
+
+    With `weights`, the starts are where the members of an earlier fit ended.
+    """
     method = method_named(backend)
-    chosen = method.defaults(len(models) > 1, resumed) | options
+    chosen = method.defaults(len(models) > 1, weights is not None) | options
 
     def attempt(place: int) -> Posterior | FloatingPointError:
         key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
@@ -101,9 +109,14 @@ def fit_from(
 
     results = in_threads(attempt, range(len(models)), models[0].threads if method.pools else 1)
     errors = [result for result in results if isinstance(result, FloatingPointError)]
-    if not (posteriors := [result for result in results if isinstance(result, Posterior)]):
+    posteriors = [result for result in results if isinstance(result, Posterior)]
+    if errors and not any(posterior.model.has_gp for posterior in posteriors):
         raise errors[0]
-    members, weights = equally(posteriors) if resumed else weighed(posteriors, sequences)
+    if weights is None:
+        members, shares = weighed(posteriors, sequences)
+    else:
+        succeeded = [isinstance(result, Posterior) for result in results]
+        members, shares = tuple(posteriors), summing_to_one(weights[succeeded])
     lead = members[0]
     if len(models) > 1:
         counts = {
@@ -112,7 +125,7 @@ def fit_from(
             "starts_pooled": len(members),
         }
         lead = replace(lead, diagnostics=lead.diagnostics | counts)
-    fitted = Fit(backend, lead, tuple(sequences), 0.0, members[1:], weights, options)
+    fitted = Fit(backend, lead, tuple(sequences), 0.0, members[1:], shares, options)
     if not fitted.converged:
         why = lead.diagnostics.get("stopped", f"it stopped at {lead.iterations} iterations")
         warnings.warn(
@@ -122,6 +135,8 @@ def fit_from(
 
 
 def _run(backend: str, model: GPSSM, sequences: list[Series], key: Any, options: dict) -> Posterior:
+    if not model.has_gp:
+        return autoregression(model, sequences, key)
     posterior = method_named(backend).run(model, sequences, key, **options)
     if not isinstance(posterior, Posterior):
         raise TypeError(f"The backend {backend!r} must return a Posterior, not {type(posterior)}.")

@@ -93,15 +93,10 @@ def dependency_table(posterior: Posterior, data: Sequence[Series]) -> pd.DataFra
     names, size = labels(posterior, data), posterior.model.state_dim
     transition = jax.device_get(posterior.marginal_systems(20).transition)
     spread = _visited(posterior, data).std(0)
-    correlation = np.asarray(
-        KERNELS[posterior.model.kernel]((spread / transition.gp.lengthscale) ** 2)
-    )
-    parts = {
-        "linear": np.abs(transition.matrix.mean(0)) * spread,
-        "nonlinear": np.median(
-            transition.gp.amplitude[..., None] * np.sqrt(2 - 2 * correlation), 0
-        ),
-    }
+    parts = {"linear": np.abs(transition.matrix.mean(0)) * spread}
+    if gp := transition.gp:
+        correlation = np.asarray(KERNELS[gp.kernel]((spread / gp.lengthscale) ** 2))
+        parts["nonlinear"] = np.median(gp.amplitude[..., None] * np.sqrt(2 - 2 * correlation), 0)
     frames = {
         kind: pd.DataFrame(
             values / (spread[:size, None] + 1e-300), names["state"], names["argument"]

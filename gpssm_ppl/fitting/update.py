@@ -3,12 +3,15 @@
 import time
 from dataclasses import replace
 
+import numpy as np
+
 from gpssm_ppl.data.limits import check_seed
 from gpssm_ppl.data.series import Data, Series, as_sequences
 from gpssm_ppl.fitting.arguments import with_columns_of
 from gpssm_ppl.fitting.result import Fit
 from gpssm_ppl.fitting.run import check_fit, fit_from
 from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.prediction.track_record import weights_before
 
 
 def extended(data: tuple[Series, ...], new_rows: Data) -> list[Series]:
@@ -40,5 +43,8 @@ def resumed(fit: Fit, sequences: list[Series], seed: int) -> Fit:
     began = time.perf_counter()
     check_fit(fit.model, sequences, fit.backend, check_seed(seed), fit.options)
     models = [member.model for member in fit.members]
-    updated = fit_from(models, sequences, fit.backend, seed, fit.options, resumed=True)
+    grown = [new for new, old in zip(sequences, fit.data, strict=True) if len(new) > len(old)]
+    each = [weights_before(fit.pool, fit.data, new, [len(new)])[0] for new in grown or fit.data]
+    weights = np.exp(np.log(each).mean(0))
+    updated = fit_from(models, sequences, fit.backend, seed, fit.options, weights)
     return replace(updated, seconds=time.perf_counter() - began)

@@ -77,7 +77,7 @@ class Posterior:
     @property
     def size(self) -> int:
         """The number of hyperparameter draws."""
-        return int(np.prod(self.sites["v"].shape[:2]))
+        return int(np.prod(self.sites["process_noise"].shape[:2]))
 
     def _pick(self, arrays: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
         """`count` draws, spread evenly over the chains."""

@@ -53,10 +53,11 @@ def assemble(model: "GPSSM", values: Mapping[str, Array], noisy_v: bool) -> Stat
         units = binding.scaling.x, input_units(binding.scaling, model.input_lags)
         known = KnownMean(code, {name: values[name] for name in code.sites}, *units)
     matrix = own.get("mean_matrix", binding.mean.matrix)
-    if "mean_matrix" in own and sites["mean_matrix"].is_free:
+    if model.has_gp and "mean_matrix" in own and sites["mean_matrix"].is_free:
         matrix = held_stable(matrix)
     offset = own.get("mean_offset", binding.mean.offset)
-    transition = Conditional(matrix, offset, jnp.diag(q**2), gp("", q), known)
+    f = gp("", q) if model.has_gp else None
+    transition = Conditional(matrix, offset, jnp.diag(q**2), f, known)
 
     likelihood = None if model.likelihood == "gaussian" else likelihood_of(model, values)
     r = jnp.zeros_like(binding.readout.offset) if likelihood else own["observation_noise"]

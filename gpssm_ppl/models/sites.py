@@ -104,8 +104,9 @@ def _built_in(model: "GPSSM") -> dict[str, Hyperparameter]:
     def real(center: Any, scale: Array, mean: Any = 0.0, sd: float = 2.0) -> tuple[Any, Units]:
         return dist.Normal(center + mean * scale, sd * scale), Units(center, scale)
 
-    add("lengthscale", "kernel", "state argument", *lengthscales(a, len(x)))
-    add("signal_sd", "kernel", "state", *positive(x, *binding.amplitude))
+    if model.has_gp:
+        add("lengthscale", "kernel", "state argument", *lengthscales(a, len(x)))
+        add("signal_sd", "kernel", "state", *positive(x, *binding.amplitude))
     add("process_noise", "noise", "state", *positive(x, 0.1, 1.5))
     if model.likelihood in ("gaussian", "student_t", "lognormal"):
         add("observation_noise", "noise", "output", *positive(y, 0.1, 1.5))

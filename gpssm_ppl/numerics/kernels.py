@@ -49,6 +49,18 @@ def correlation(kernel: str, left: Array, right: Array, lengthscale: Array) -> A
     return KERNELS[kernel](_gaps(left, right, lengthscale)[1])
 
 
+def cross_correlation(kernel: str, points: Array, inducing: Array, lengthscale: Array) -> Array:
+    """k(inducing, points) as (output, inducing, point), for many (point, input) points.
+
+    The squared distances are one matrix product, which is much faster than their differences.
+    """
+    sharpness = jnp.broadcast_to(lengthscale[:, None] ** -2, inducing.shape)
+    own = (sharpness * inducing**2).sum(-1, keepdims=True)
+    coefficients = jnp.concatenate([-2 * sharpness * inducing, sharpness, own], -1)
+    monomials = jnp.concatenate([points, points**2, jnp.ones_like(points[:, :1])], -1)
+    return KERNELS[kernel](jnp.maximum(coefficients @ monomials.T, 0.0))
+
+
 def correlation_slopes(kernel: str, left: Array, right: Array, lengthscale: Array) -> list[Array]:
     """The derivative of `correlation` in each input of `left`."""
     gaps, squared = _gaps(left, right, lengthscale)

@@ -2,16 +2,19 @@
 
 A state has a handful of entries. At that size a LAPACK call costs more than the arithmetic, and
 it keeps XLA from compiling a scan into one loop, so these functions unroll over the last axes.
-Only `inverse_factor` is for larger matrices.
+Beyond UNROLLED entries they loop or use a matrix product, which compile much faster.
 """
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
+
+UNROLLED = 8
 
 
 def transpose(matrix: Array) -> Array:
@@ -23,6 +26,8 @@ def symmetrise(matrix: Array) -> Array:
 
 
 def diagonal(matrix: Array) -> Array:
+    if matrix.shape[-1] > UNROLLED:
+        return jnp.diagonal(matrix, 0, -2, -1)
     return jnp.stack([matrix[..., i, i] for i in range(matrix.shape[-1])], -1)
 
 
@@ -36,7 +41,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 @jax.jit
 def matmul(left: Array, right: Array) -> Array:
-    if not 0 < left.shape[-1] <= 8:
+    if not 0 < left.shape[-1] <= UNROLLED:
         return left @ right
     terms = (left[..., :, k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
     return reduce(jnp.add, terms)
@@ -57,13 +62,19 @@ def cholesky(matrix: Array) -> Array:
     """The lower factor of a positive semi-definite matrix. Directions without variance get zero."""
     size = matrix.shape[-1]
     floor = 1e-14 * diagonal(matrix)
+
+    def eliminate(left: Array, j: Any) -> tuple[Array, Array]:
+        pivot = left[..., j, j, None]
+        null = pivot <= floor[..., j, None]
+        scaled = left[..., j] * jax.lax.rsqrt(jnp.where(null, 1.0, pivot))
+        column = jnp.where(null | (jnp.arange(size) < j), 0.0, scaled)
+        return left - column[..., :, None] * column[..., None, :], column
+
+    if size > UNROLLED:
+        return jnp.moveaxis(jax.lax.scan(eliminate, matrix, jnp.arange(size))[1], 0, -1)
     columns = []
     for j in range(size):
-        pivot = matrix[..., j, j, None]
-        null = pivot <= floor[..., j, None]
-        scaled = matrix[..., j] * jax.lax.rsqrt(jnp.where(null, 1.0, pivot))
-        column = jnp.where(null | (jnp.arange(size) < j), 0.0, scaled)
-        matrix = matrix - column[..., :, None] * column[..., None, :]
+        matrix, column = eliminate(matrix, j)
         columns.append(column)
     return jnp.stack(columns, -1)
 

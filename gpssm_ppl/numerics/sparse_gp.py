@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gpssm_ppl.numerics.kernels import correlation, correlation_slopes
+from gpssm_ppl.numerics.kernels import correlation, correlation_slopes, cross_correlation
 from gpssm_ppl.numerics.linalg import diagonal_matrix, inverse_factor, transpose
 
 JITTER = 1e-6  # relative to the kernel's variance
@@ -63,19 +63,19 @@ class SparseGP:
         )
 
     def correlations(self, points: Array) -> Array:
-        """k(points, Z): (output, point, inducing)."""
-        return correlation(self.kernel, points, self.inducing, self.lengthscale)
+        """k(Z, points): (output, inducing, point)."""
+        return cross_correlation(self.kernel, points, self.inducing, self.lengthscale)
 
     def features(self, points: Array) -> Array:
         """φ(points): (output, point, inducing)."""
-        return self.correlations(points) @ transpose(self.whitener)
+        return transpose(self.whitener @ self.correlations(points))
 
     def predict(self, points: Array) -> tuple[Array, Array]:
         """Mean and variance of f at (point, input) points, each (point, output)."""
         near = self.correlations(points)
-        explained = ((near @ self.variance_weights) * near).sum(-1)
+        explained = ((self.variance_weights @ near) * near).sum(1)
         variance = jnp.maximum(self.amplitude**2 - explained.T, 0.0)
-        return (near * self.weights[:, None]).sum(-1).T, variance
+        return (near * self.weights[..., None]).sum(1).T, variance
 
     def slope(self, points: Array, count: int) -> Array:
         """The mean's derivative in the first `count` inputs: (point, output, input)."""

@@ -1,20 +1,24 @@
 """Independent pieces of work on all cores. Compiled code runs without Python's lock."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
-from threading import Event
+from threading import Event, Lock
 from typing import TypeVar
 
 import jax
 from joblib import cpu_count
+from threadpoolctl import threadpool_limits
 
 from gpssm_ppl.numerics.progress import current_listener, listening
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_BLAS_LOCK = Lock()  # the limit is the whole process's, so it must be restored in order
 
 
 @cache
@@ -23,6 +27,13 @@ def cores() -> int:
     if jax.default_backend() != "cpu":
         return 1
     return int(os.environ.get("PJRT_NPROC") or cpu_count())
+
+
+@contextmanager
+def blas_on_one_thread() -> Iterator[None]:
+    """For many small products, where BLAS's threads would only spin against ours and XLA's."""
+    with _BLAS_LOCK, threadpool_limits(1, "blas"):
+        yield
 
 
 def in_threads(

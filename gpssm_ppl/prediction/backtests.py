@@ -35,6 +35,7 @@ def simulate_from(
     origins: np.ndarray,
     horizon: int,
     rng: np.random.Generator,
+    draws: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(draw, origin, step, output) forecasts, and what followed, in the units of the batch.
 
@@ -42,19 +43,18 @@ def simulate_from(
     missing, or past the end of its sequence.
     """
     count, size, outputs = len(states.mean), systems.state_dim, batch.y.shape[1]
-    repeats = -(-DRAWS // count)
+    repeats = -(-draws // count)
     lanes = np.tile(np.arange(ORIGINS) % len(origins), repeats)
-    shocks = rng.standard_normal((count, len(lanes), size))
-    x = states.mean[:, lanes] + np.einsum(
-        "slij,slj->sli", square_root(states.cov)[:, lanes], shocks
-    )
-    times, draws = origins[:, None] + np.arange(horizon), []
+    shocks = rng.standard_normal((count, repeats, ORIGINS, size))
+    mean, root = (part[:, lanes[:ORIGINS]] for part in (states.mean, square_root(states.cov)))
+    x = (mean[:, None] + np.einsum("soij,sroj->sroi", root, shocks)).reshape(count, -1, size)
+    times, signals = origins[:, None] + np.arange(horizon), []
     rows = batch.rows(np.minimum(times, len(batch.y) - 1))
     for step in range(horizon):
         noise = rng.standard_normal((count, len(lanes), size + outputs))
         x, y = _step(systems, x, rows.rows((lanes, step)), noise)
-        draws.append(y)
-    samples = draw_outputs(systems.likelihood, np.stack(draws, 2), rng)
+        signals.append(y)
+    samples = draw_outputs(systems.likelihood, np.stack(signals, 2), rng)
     samples = samples.reshape(-1, ORIGINS, horizon, outputs)[:, : len(origins)]
     same = (times < len(batch.y)) & (np.cumsum(rows.first, 1) == 0)
     return samples, np.where(rows.observed & same[..., None], rows.y, np.nan)

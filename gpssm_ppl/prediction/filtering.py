@@ -1,12 +1,12 @@
 """Filtering new data under each of a posterior's systems."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gpssm_ppl.inference.gaussian_filter import Filtered, Rule, run_filter
+from gpssm_ppl.inference.gaussian_filter import Rule, run_filter
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
 from gpssm_ppl.numerics.runtime import compiled
@@ -14,14 +14,20 @@ from gpssm_ppl.numerics.runtime import compiled
 CHUNK = 32  # rows filtered by one call, so that one compilation serves every length
 
 
+class Chunk(NamedTuple):
+    state: Gaussian  # given the outputs up to each time
+    log_likelihood: Any
+
+
 @compiled(static_argnames="rule")
-def _filter_chunk(rule: Rule, systems: StateSpace, rows: Batch, before: Gaussian) -> Filtered:
-    return jax.vmap(lambda system, state: run_filter(rule, system, rows, state))(systems, before)
+def _filter_chunk(rule: Rule, systems: StateSpace, rows: Batch, before: Gaussian) -> Chunk:
+    found = jax.vmap(lambda system, state: run_filter(rule, system, rows, state))(systems, before)
+    return Chunk(found.state, found.log_likelihood)
 
 
 def filter_chunks(
     rule: Rule, systems: StateSpace, batch: Batch, before: Gaussian | None = None
-) -> Iterator[Filtered]:
+) -> Iterator[Chunk]:
     """The filter's results for successive stretches of time, as (system, time, ...) arrays."""
     before = jax.device_get(before or systems.initial)
     for begin in range(0, len(batch.y), CHUNK):

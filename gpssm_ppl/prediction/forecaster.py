@@ -3,8 +3,8 @@
 The model is held fixed. New outputs move the state, and never f or the hyperparameters.
 """
 
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Sequence
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,13 +24,12 @@ from gpssm_ppl.inference.smoothers import filter_rule, variational_chain
 from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.state_space import Gaussian, StateSpace
 from gpssm_ppl.numerics.linalg import diagonal
-from gpssm_ppl.numerics.progress import report
 from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.prediction import backtests, particles
 from gpssm_ppl.prediction.extrapolation import with_doubtful_slopes
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
-from gpssm_ppl.prediction.pool import Pool, spread_over
+from gpssm_ppl.prediction.pool import Pool, shared_out, spread_over
 from gpssm_ppl.prediction.sampling import draw_outputs
 from gpssm_ppl.prediction.trajectories import Paths, advance_moments, advance_samples, begin
 
@@ -60,7 +59,7 @@ def _step(
         paths = jax.tree.map(partial(jnp.where, moves), moved, paths)
         value, (mean, cov) = advance(system.emission, paths, jnp.zeros(0), for_output)
         value, mean = value + system.shift(row), mean + system.shift(row)
-        return paths, jnp.stack([value, mean, jnp.sqrt(diagonal(cov))])
+        return paths, jnp.stack(jnp.broadcast_arrays(value, mean, jnp.sqrt(diagonal(cov))))
 
     return jax.vmap(one, out_axes=(0, 2))(systems, paths, noise)
 
@@ -77,9 +76,9 @@ def _assimilate(
     return jax.vmap(one)(systems, paths, noise, redraw, uniforms)
 
 
-@compiled
-def _begin(states: Gaussian, noise: Array) -> Paths:
-    return jax.vmap(lambda state, shocks: begin(state, _mirrored(shocks)))(states, noise)
+@compiled(static_argnames="shared")
+def _begin(states: Gaussian, noise: Array, shared: bool) -> Paths:
+    return jax.vmap(lambda state, shocks: begin(state, _mirrored(shocks), shared))(states, noise)
 
 
 def _mirrored(noise: Array) -> Array:
@@ -87,8 +86,12 @@ def _mirrored(noise: Array) -> Array:
     return jnp.concatenate([noise, -noise])
 
 
+def _taken(stack: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], stack)
+
+
 class Forecaster:
-    """A pool's systems and filter, set up for one method.
+    """The systems and filter of a pool whose members have one shape, set up for one method.
 
     `doubted` is the training batch, if inputs are to come that lie beyond it.
     """
@@ -99,10 +102,13 @@ class Forecaster:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
         self.pool, self.model = pool, pool.members[0].model
-        self.method, self.seed = method, seed
+        # With no GP the methods agree, and this one inverts no covariance of the many states.
+        self.method = method = method if self.model.has_gp else "sample"
+        self.seed, self.shared = seed, method != "sample" or not self.model.has_gp
         self.draws = check_count("draws", draws)
         pairs, rng, lead = -(-self.draws // 2), np.random.default_rng(seed), pool.members[0]
-        most = min(pairs, SYSTEMS if method == "sample" else MOMENT_SYSTEMS)
+        most = SYSTEMS if method == "sample" else MOMENT_SYSTEMS
+        most = min(max(pairs, len(pool.members)), most if self.model.has_gp else lead.size)
 
         def systems_of(member: Posterior) -> StateSpace:
             if method == "sample":
@@ -115,11 +121,25 @@ class Forecaster:
             systems = with_doubtful_slopes(spread_over(systems, most), doubted, linear, rng)
         self.systems, self.count = jax.device_put(systems), len(systems.initial.mean)
         self.pairs = -(-pairs // self.count)
+        self.chosen: Any = slice(None)  # of the systems that were filtered
+        self.kept, self.owners = np.arange(self.draws), np.zeros(self.draws, int)
         rules = {"sample": filter_rule(lead, self.count), "moments": exact_moments}
         self.rule: Rule = rules.get(method, bound_moments)
         # A system's few particles would settle on an unknown offset too soon.
         by_particles = lead.smoother == "particle" and not self.model.sequence_offsets
         self.lead_in = LEAD_IN * (method == "sample" and by_particles)
+
+    def weighted(self, weights: np.ndarray, draws: int) -> "Forecaster":
+        """One that shares `draws` among the members by weight, in programs of the same shapes."""
+        if len(weights) == 1 and draws == self.draws:
+            return self
+        other, half, wanted = copy(self), self.pairs * self.count, -(-draws // 2)
+        other.chosen, owners = shared_out(weights, self.count, self.count)
+        other.systems = jax.device_put(_taken(self.systems, other.chosen))
+        systems, pairs = np.divmod((2 * np.arange(wanted) + 1) * half // (2 * wanted), self.pairs)
+        other.kept = (pairs * self.count + systems + [[0], [half]]).ravel()[:draws]
+        other.draws, other.owners = draws, owners[other.kept % self.count]
+        return other
 
     def _noise(self, rng: np.random.Generator, width: int | None = None) -> np.ndarray:
         """By default, all that one step of every pair of paths needs."""
@@ -128,7 +148,7 @@ class Forecaster:
         return rng.standard_normal((self.count, self.pairs, width))
 
     def paths_from(self, states: Gaussian, rng: np.random.Generator) -> Paths:
-        return _begin(states, self._noise(rng, self.systems.state_dim))
+        return _begin(states, self._noise(rng, self.systems.state_dim), self.shared)
 
     def run(
         self,
@@ -148,11 +168,11 @@ class Forecaster:
         for time in range(steps):
             random = self._noise(rng), time > 0 or not at_first
             paths, row = _step(rule, self.systems, paths, rows.rows(time), *random)
-            found[:, :, time] = np.asarray(row).reshape(3, -1, outputs)[:, : self.draws]
+            found[:, :, time] = np.asarray(row).reshape(3, -1, outputs)[:, self.kept]
         if not np.isfinite(found).all():
             raise FloatingPointError("The forecast overflowed: the model's mean function explodes.")
-        units, owners = self.model.binding.scaling.y, np.arange(self.draws) % self.count
-        likelihoods = jax.tree.map(lambda leaf: np.asarray(leaf)[owners], self.systems.likelihood)
+        units, owners = self.model.binding.scaling.y, self.kept % self.count
+        likelihoods = _taken(self.systems.likelihood, owners)
         return Forecast(
             self.model.output_units.restore(draw_outputs(likelihoods, found[0], rng)),
             units.restore(found[1]),
@@ -202,7 +222,7 @@ class Forecaster:
     ) -> Forecast:
         """From one origin. If `joint`, with the density of the path that followed."""
         (early,), ahead = self.begins([origin]), slice(origin, origin + horizon)
-        state, rng = states[early], np.random.default_rng([self.seed, origin])
+        state, rng = _taken(states[early], self.chosen), np.random.default_rng([self.seed, origin])
         own_q = self.pool.members[0].smoother == "variational" and not self.model.sequence_offsets
         if self.method == "bound" and own_q and self.count == 1:
             state = self._last_of_q(batch.rows(slice(origin)))
@@ -215,7 +235,7 @@ class Forecaster:
         )
         if not joint:
             return forecast
-        if self.method == "sample":  # with the forecast's own random numbers, so that step 1 agrees
+        if not self.shared:  # with the forecast's own random numbers, so that step 1 agrees
             scores = self._filter_paths(paths, rows, twin)[1].T
         else:
             chunks = filter_chunks(self.rule, self.systems, rows, state)
@@ -224,23 +244,20 @@ class Forecaster:
         density = logsumexp(np.cumsum(scores, 1), 0, b=1 / self.count)
         return replace(forecast, joint_log_density=density)
 
-    def rolling(
-        self, data: Series, origins: Sequence[int], horizon: int, joint: bool
-    ) -> Iterator[Forecast]:
-        """Forecasts of data[origin : origin + horizon] from data[:origin], by one filter pass."""
-        batch = self.model.prepare(data)[1].rows(slice(max(origins) + horizon))
-        states = self.filtered(batch, self.begins(origins))
-        for done, origin in enumerate(origins):
-            report(f"forecast {done + 1} of {len(origins)}")
-            yield self.forecast(states, data, batch, origin, horizon, joint)
-
     def backtests(
-        self, states: dict, batch: Batch, origins: np.ndarray, horizon: int
+        self,
+        states: dict,
+        batch: Batch,
+        origins: np.ndarray,
+        steps: int,
+        draws: int = backtests.DRAWS,
     ) -> tuple[np.ndarray, np.ndarray]:
         """See `backtests.simulate_from`."""
         before = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *(states[o] for o in origins))
         rng = np.random.default_rng([self.seed, 0, 1])
-        return backtests.simulate_from(self.systems, before, batch, origins, horizon, rng)
+        return backtests.simulate_from(
+            self.systems, _taken(before, self.chosen), batch, origins, steps, rng, draws
+        )
 
 
 _moments = jax.jit(lambda chain: chain.moments())

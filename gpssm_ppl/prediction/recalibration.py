@@ -17,6 +17,7 @@ two memories. Each error counts for at most CAP, so that no lone outlier is evid
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ from scipy.special import chdtrc, chdtri, ndtri
 from gpssm_ppl.data.series import Series
 from gpssm_ppl.prediction.backtests import ORIGINS
 from gpssm_ppl.prediction.forecast import Forecast, ranks
-from gpssm_ppl.prediction.forecaster import Forecaster
+from gpssm_ppl.prediction.mixture import Mixture
 
 HALF_LIFE = 30
 NEAR = 0.6  # the width, in the logarithm of the step, over which errors are shared
@@ -165,7 +166,7 @@ def _check_length(history: Series, horizon: int) -> None:
 
 
 def checked_forecast(
-    forecaster: Forecaster, history: Series, inputs: np.ndarray, recalibrate: bool | str
+    mixture_of: Callable[..., Mixture], history: Series, inputs: np.ndarray, recalibrate: bool | str
 ) -> Forecast:
     """What follows `history`, stretched as `recalibrate` and backtests on its end call for."""
     origin, horizon, always = len(history), len(inputs), recalibrate is True
@@ -174,25 +175,23 @@ def checked_forecast(
     names: Any = {"output_names": history.output_names, "input_names": history.input_names}
     unknown = np.full((horizon, history.y.shape[1]), np.nan)
     data = Series(np.vstack([history.y, unknown]), np.vstack([history.u, inputs]), **names)
-    index, batch = history.future_index(horizon), forecaster.model.prepare(data)[1]
-    origins = backtest_origins(history.y)[: None if recalibrate else 0]
-    past = batch.rows(slice(origin))
-    states = forecaster.filtered(past, [*forecaster.begins([origin]), *origins])
-    forecast = forecaster.forecast(states, data, batch, origin, horizon, joint=False)
-    forecast = replace(forecast, index=index, history=history)
-    if len(origins) < FEWEST_BACKTESTS and not always:
+    index, origins = history.future_index(horizon), backtest_origins(history.y)
+    checks = always or (recalibrate and len(origins) >= FEWEST_BACKTESTS)
+    mixture = mixture_of(data, [origin], checked=origins if checks else ())
+    forecast = replace(mixture.forecast(origin, horizon), index=index, history=history)
+    if not checks:
         return forecast
     steps = min(horizon, LONGEST[recalibrate])
-    backtests = forecaster.backtests(states, past, origins, steps)
+    backtests = mixture.backtests(origins, steps, origin)
     sizes = error_sizes(*backtests, forecast.is_discrete)
-    distances = misses(*backtests) * forecaster.model.output_units.scale
+    distances = misses(*backtests) * mixture.model.output_units.scale
     width = half_width(forecast.samples[:, :steps])
     if (stretch := stretch_at(sizes, distances, width, origins, origin, always)) is None:
         return forecast
-    if not always and forecaster.method != "sample":
+    if not always and mixture.method != "sample":
         message = (
             "These intervals have been failing on the history. Mend them with recalibrate=True."
         )
         warnings.warn(message, CalibrationWarning, stacklevel=4)
         return forecast
-    return forecast.stretched(stretch[np.minimum(np.arange(horizon), steps - 1)], forecaster.seed)
+    return forecast.stretched(stretch[np.minimum(np.arange(horizon), steps - 1)], mixture.seed)

@@ -11,7 +11,7 @@ by a Brownian bridge towards x, which leaves the mixture of all the Gaussians as
 
     m ← x + κ (m - x) + √(κ (1 - κ)) P^½ ε,     P ← κ P.
 
-On a linear model nothing is cut, and every component is the Kalman forecast.
+On a linear model nothing is cut, and all paths share one component, the Kalman forecast.
 """
 
 from typing import NamedTuple
@@ -30,17 +30,14 @@ PROBE = 1.5  # in standard deviations: how far from m the miss is measured
 
 class Paths(NamedTuple):
     value: Array  # (path, size)
-    component: Gaussian
+    component: Gaussian  # one for each path, or one for all
 
 
-def begin(state: Gaussian, noise: Array) -> Paths:
-    """Paths that start from one Gaussian, for (path, state) noise."""
-    return _sharing(state, state.mean + matvec(cholesky(state.cov), noise))
-
-
-def _sharing(component: Gaussian, value: Array) -> Paths:
-    copies = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(value), *a.shape)), component)
-    return Paths(value, copies)
+def begin(state: Gaussian, noise: Array, shared: bool) -> Paths:
+    """Paths from one Gaussian, for (path, state) noise. Each has its own copy unless `shared`."""
+    copies = 1 if shared else len(noise)
+    component = jax.tree.map(lambda a: jnp.broadcast_to(a, (copies, *a.shape)), state)
+    return Paths(state.mean + matvec(cholesky(state.cov), noise), component)
 
 
 def advance_samples(
@@ -53,27 +50,29 @@ def advance_samples(
     x, (mean, cov) = paths
     size = x.shape[-1]
     probe, bridge, shock = jnp.split(noise, [size, 2 * size], -1)
-    output = part.output(with_inputs(x, drive))
-    slope = part.slope(with_inputs(x, drive), size)
-    gap, lift = mean - x, jnp.zeros_like(output.mean)
+    if part.is_linear:
+        slope, noise_cov = part.matrix[:, :size], part.noise_cov
+        moved = Gaussian(part.linear(with_inputs(mean, drive)), sandwich(slope, cov) + noise_cov)
+        value = part.linear(with_inputs(x, drive)) + matvec(cholesky(noise_cov), shock)
+        return Paths(value, moved), paths.component, matmul(slope, cov)
 
     def mean_at(states: Array) -> Array:
         return part.predict(with_inputs(states, drive))[0]
 
-    if not part.is_linear:
-        root = cholesky(cov)
-        offset = PROBE * matvec(root, jnp.sign(probe))
-        # The cut must not depend on x, or x would no longer be a draw of its component.
-        centre, rise = jax.jvp(mean_at, (mean,), (offset,))
-        up, down = mean_at(mean + offset) - centre - rise, mean_at(mean - offset) - centre + rise
-        miss = jnp.maximum(abs(up), abs(down))
-        # The miss scales as κ: solve (κ miss)² = BEND² (κ spread + noise) for each output.
-        half, fresh = BEND * (rise / PROBE) ** 2 / 2, diagonal(part.noise_cov)
-        shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
-        share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
-        gap = share * gap + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
-        cov = share[..., None] * cov
-        lift = share * (up + down) / PROBE**2  # tangents at draws miss E f by tr(f'' P)
+    root = cholesky(cov)
+    offset = PROBE * matvec(root, jnp.sign(probe))
+    # The cut must not depend on x, or x would no longer be a draw of its component.
+    centre, rise = jax.jvp(mean_at, (mean,), (offset,))
+    up, down = mean_at(mean + offset) - centre - rise, mean_at(mean - offset) - centre + rise
+    miss = jnp.maximum(abs(up), abs(down))
+    # The miss scales as κ: solve (κ miss)² = BEND² (κ spread + noise) for each output.
+    half, fresh = BEND * (rise / PROBE) ** 2 / 2, diagonal(part.noise_cov)
+    shares = BEND * (half + jnp.sqrt(half**2 + miss**2 * fresh)) / (miss**2 + 1e-300)
+    share = jnp.minimum(jnp.where(miss == 0, 1.0, shares).min(-1, keepdims=True), 1.0)
+    gap = share * (mean - x) + jnp.sqrt(share * (1 - share)) * matvec(root, bridge)
+    cov = share[..., None] * cov
+    lift = share * (up + down) / PROBE**2  # tangents at draws miss E f by tr(f'' P)
+    output, slope = part.output(with_inputs(x, drive)), part.slope(with_inputs(x, drive), size)
     moved = Gaussian(output.mean + lift + matvec(slope, gap), sandwich(slope, cov) + output.cov)
     value = output.mean + matvec(cholesky(output.cov), shock)
     return Paths(value, moved), Gaussian(x + gap, cov), matmul(slope, cov)
@@ -87,4 +86,5 @@ def advance_moments(
     output, cross_cov = rule(part, state, drive)
     gain = regression_gain(cross_cov, state.cov)
     shock = matvec(cholesky(output.cov - sandwich(gain, state.cov)), noise[:, -len(output.mean) :])
-    return _sharing(output, output.mean + matvec(gain, paths.value - state.mean) + shock)
+    value = output.mean + matvec(gain, paths.value - state.mean) + shock
+    return Paths(value, jax.tree.map(lambda leaf: leaf[None], output))

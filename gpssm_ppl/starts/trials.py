@@ -21,13 +21,10 @@ from gpssm_ppl.models.state_space import step_inputs
 from gpssm_ppl.numerics.progress import listening_as
 from gpssm_ppl.numerics.runtime import compiled
 from gpssm_ppl.numerics.threads import in_threads
-from gpssm_ppl.prediction.backtests import ORIGINS, crps
-from gpssm_ppl.prediction.forecaster import Forecaster
-from gpssm_ppl.prediction.pool import Pool
+from gpssm_ppl.prediction.backtests import ORIGINS
+from gpssm_ppl.prediction.track_record import backtest_errors
 
-HORIZON = 30
 SCORED_ROWS = 2048  # the last of a longer series
-SYSTEMS = 8  # draws of f under which a posterior's forecasts are scored
 TRIAL_ITERATIONS, WINNER_ITERATIONS = 60, 300
 SCREEN = 0.3  # nats an observed value, by which a start's bound may trail the highest
 
@@ -60,22 +57,14 @@ def typical_error(errors: np.ndarray) -> float:
 
 
 def training_errors(posterior: Posterior, batch: Batch) -> np.ndarray:
-    """The CRPS, by step, of forecasts from origins all over the batch; infinite if they explode.
+    """The CRPS, by step, of forecasts from origins all over the batch; huge if they explode.
 
     It is in standard deviations of the outputs, and a geometric mean over them.
     """
     batch = batch.rows(slice(-SCORED_ROWS, None))
     later = np.flatnonzero(~batch.first[1:]) + 1
     origins = np.unique(later[np.linspace(len(later) // 20, len(later) - 1, ORIGINS).astype(int)])
-    forecaster = Forecaster(Pool((posterior,)), "sample", 2 * SYSTEMS, seed=0)
-    try:
-        states = forecaster.filtered(batch, origins.tolist())
-    except FloatingPointError:
-        return np.full(1, np.inf)
-    samples, y = forecaster.backtests(states, batch, origins, HORIZON)
-    if not np.isfinite(samples).all():
-        return np.full(1, np.inf)
-    scores = np.ma.masked_invalid(crps(samples, y)).mean(0)
+    scores = np.ma.masked_invalid(backtest_errors(posterior, batch, [origins])).mean(0)
     scores = scores / np.ma.array(batch.y, mask=~batch.observed).std(0)
     by_step = np.ma.exp(np.ma.log(scores).mean(-1)).compressed()
     return by_step if by_step.size else np.ones(1)

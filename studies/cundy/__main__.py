@@ -31,7 +31,7 @@ def main() -> None:
         cells = {"system": systems, "methods": methods, "seed": few_seeds, "out": out}
         study("cartpole", mechanics.cartpole, ["system", "method"], **cells)
     if "bouc_wen" in given.parts:
-        methods = [[*given.methods, "linear", "gp-narx"]]
+        methods = [["pooled", *given.methods, "linear", "gp-narx"]]
         study("bouc_wen", mechanics.bouc_wen, ["method"], methods=methods, seed=few_seeds, out=out)
     if "state_count" in given.parts:
         systems = ["bouc_wen"] if given.quick else mechanics.STATE_COUNTS

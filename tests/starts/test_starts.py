@@ -114,9 +114,8 @@ def test_an_integrator_is_followed_beyond_its_training_range():
 @pytest.fixture(scope="module")
 def pooled():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            weights, "WITHIN", 8.0
-        )  # one start is much the best here, and a pool is wanted
+        patch.setattr(weights, "POWER", 0.5)  # one start is much the best here, and a mix is wanted
+        patch.setattr(weights, "KEPT", 100.0)
         return gp.fit(MODEL, oscillator(300)[0][:180])
 
 
@@ -130,8 +129,11 @@ def test_the_default_fit_forecasts_from_the_mixture_of_its_members(pooled, tmp_p
     means, squares = (
         np.array([f(part) for part in parts]) for f in (lambda p: p.mean, lambda p: p.sd**2)
     )
-    assert (abs(whole.mean - means.mean(0)) < 0.2 * whole.sd).all()
-    np.testing.assert_allclose(whole.sd**2, squares.mean(0) + means.var(0), rtol=0.25)
+    mean = np.average(means, 0, pooled.weights)
+    variance = np.average(squares + (means - mean) ** 2, 0, pooled.weights)
+    assert members[0].model.has_gp > members[-1].model.has_gp
+    assert (abs(whole.mean - mean) < 0.2 * whole.sd).all()
+    np.testing.assert_allclose(whole.sd**2, variance, rtol=0.25)
     pooled.save(tmp_path / "pool.nc")
     again = gp.load(tmp_path / "pool.nc").forecast(20, inputs=data.u[180:200], recalibrate=False)
     np.testing.assert_array_equal(again.samples, whole.samples)
@@ -156,7 +158,8 @@ def test_an_update_learns_and_leaves_the_old_fit_alone(pooled):
     data = oscillator(300)[0]
     before = pooled.posterior.sites["v"].copy()
     later = pooled.update(data[180:190])
-    assert (len(later.data[0]), len(pooled.data[0]), later.weights) == (190, 180, pooled.weights)
+    assert (len(later.data[0]), len(pooled.data[0]), sum(later.weights)) == (190, 180, 1)
+    assert later.weights != pooled.weights
     assert later.states().shape[1] == 190
     np.testing.assert_array_equal(pooled.posterior.sites["v"], before)
     assert free_run_error(later, data, 190) < 0.25 * data.y.std()

@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import pytest
+from scipy.stats import multivariate_normal
+
+import gpssm_ppl as gp
+from gpssm_ppl.fitting import autoregression as long_memory
+from gpssm_ppl.numerics.runtime import in_float64
+from gpssm_ppl.starts.signals import scaled
+
+OWN = {1: [[0.5, 0.2], [0.0, 0.3]], 5: [[0.0, 0.0], [-0.3, 0.4]]}
+DRIVEN = {0: [1.0, -0.5], 1: [0.0, 0.7], 4: [0.6, 0.0]}
+FACTOR = np.array([[0.1, 0.0], [0.08, 0.06]])
+
+
+def expected(y, u, row):
+    own = sum(np.dot(weights, y[row - lag]) for lag, weights in OWN.items())
+    return 3.0 + own + sum(np.multiply(weights, u[row - lag]) for lag, weights in DRIVEN.items())
+
+
+@in_float64
+def fitted(data, **settings):
+    like = scaled(gp.GPSSM(2, **settings), [data])
+    return gp.Fit(
+        "marginal", long_memory.autoregression(like, [data], jax.random.key(0)), (data,), 0
+    )
+
+
+@pytest.fixture(scope="module")
+def coupled():
+    rng = np.random.default_rng(0)
+    u, y = 2 + rng.standard_normal(1500), np.full((1500, 2), 7.0)
+    for row in range(5, len(y)):
+        y[row] = expected(y, u, row) + FACTOR @ rng.standard_normal(2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(long_memory, "ORDERS", (6,))
+        return gp.Series(y, u), fitted(gp.Series(y, u)[:1400], feedthrough=True)
+
+
+def test_it_forecasts_as_the_true_equations_do(coupled):
+    data, fit = coupled
+    (forecast,) = fit.rolling_forecasts(data, [1450], 10, draws=10_000)
+    path, u = data.y.copy(), data.u[:, 0]
+    for row in range(1450, 1460):
+        path[row] = expected(path, u, row)
+    np.testing.assert_allclose(forecast.mean, path[1450:1460], atol=0.04)
+    noise = FACTOR @ FACTOR.T
+    np.testing.assert_allclose(np.cov(forecast.samples[:, 0].T), noise, rtol=0.15)
+    errors = [data.y[row] - expected(data.y, u, row) for row in range(1450, 1460)]
+    density = multivariate_normal(cov=noise).logpdf(errors).sum()
+    assert forecast.joint_log_density[-1] == pytest.approx(density, abs=1.0)
+
+
+def test_its_fit_does_all_that_a_fit_does(coupled, tmp_path):
+    data, fit = coupled
+    fit.save(tmp_path / "lags.nc")
+    again = gp.load(tmp_path / "lags.nc")
+    for method in ("sample", "moments", "bound"):
+        found = again.forecast(3, inputs=data.u[1400:1403], method=method)
+        np.testing.assert_array_equal(found.mean, fit.forecast(3, inputs=data.u[1400:1403]).mean)
+    assert "6 lags" in repr(fit)
+    assert fit.dependencies().loc["linear"].loc["x0", "x0"] == pytest.approx(
+        0.5 + 0.2 * 0.8, abs=0.1
+    )
+    assert fit.to_arviz()["posterior"]["x"].shape == (1, 1, 1400, 12)
+    assert len(fit.update(data[1400:]).data[0]) == 1500
+    with pytest.raises(ValueError, match="autoregression"):
+        gp.fit(fit.model, data)
+
+
+def test_a_season_on_a_trend_is_carried_on_through_gaps():
+    rng, time = np.random.default_rng(1), np.arange(140)
+    clean = 0.3 * time + np.resize(3 * rng.standard_normal(12), 140)
+    y = np.where(rng.random(140) < 0.05, np.nan, clean + 0.2 * rng.standard_normal(140))
+    forecast = fitted(gp.Series(y[:110])).forecast(30, recalibrate=False)
+    assert np.abs(forecast.mean[:, 0] - clean[110:]).max() < 1.0
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_only_poles_beyond_the_radius_move(outputs):
+    poles = np.array([1.0, 0.5, 1.2j, -1.2j])
+    weights = -np.poly(poles).real[1:, None] * np.eye(outputs)[:, None]
+    held = long_memory._within(1.1, weights)
+    np.testing.assert_allclose(held[0, :, 0], -np.poly([1, 0.5, 1.1j, -1.1j]).real[1:], atol=1e-6)
+    coupled = np.random.default_rng(0).standard_normal((outputs, 4, outputs))
+    assert long_memory._radius(long_memory._within(1.0, coupled)) < 1 + 1e-6
