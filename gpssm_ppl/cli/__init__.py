@@ -1,5 +1,8 @@
 """The `gpssm` command. JAX is imported only once the input has been checked."""
 
+import atexit
+import gc
+import os
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -45,5 +48,9 @@ def _own_flags(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is the command's own
+        os.environ.setdefault("GPSSM_PPL_REPLAY", "1")
+        gc.set_threshold(200_000)  # imports and tracing make many objects, and little garbage
+        atexit.register(gc.freeze)
     with ending_tidily():
         app(arguments, prog_name="gpssm")

@@ -60,7 +60,10 @@ def check_model(model: GPSSM, sequences: list[Series]) -> None:
         * size
         * (rows * (40 * size + 6 * count + 8 * width) + (10 * size + 4 * width) * count**2),
     )
-    model = with_likelihood(model, sequences).prepare([series[:1] for series in sequences])[0]
+    if not model.binding:
+        shape = len(sequences[0].output_names), inputs, len(sequences)
+        model = with_likelihood(model, sequences).data_free(*shape, blank=True)
+    model.prepare(sequences[0][:1])
     model.check_sequences(len(sequences))
     sites = model.sites()
     check_code(model)

@@ -66,7 +66,7 @@ MOST_WORK = 5_000_000  # rows times iterations, so that a long series takes minu
 STEP_SIZE, ACCEPTANCE = 0.3, 0.7
 WHOLE, WINDOW, BURN_IN = 2048, 448, 64  # rows: taken at once, counted in a window, and before those
 SHORT = 64
-WINDOWS_AT_ONCE, FISHER_WINDOWS = 16, 4
+WINDOWS_AT_ONCE, FISHER_WINDOWS = 64, 4
 
 
 class Options(NamedTuple):
@@ -261,7 +261,7 @@ def init(rng: np.random.Generator, problem: Problem) -> State:
 
 
 def step(rng: np.random.Generator, state: State, problem: Problem) -> State:
-    return _climb(state, problem) if state.chain is None else _draw(rng, state, problem.options)
+    return _climb(state, problem) if state.chain is None else _draw(rng, state, problem)
 
 
 def _climb(state: State, problem: Problem) -> State:
@@ -292,14 +292,16 @@ def _climb(state: State, problem: Problem) -> State:
     )
 
 
-def _draw(rng: np.random.Generator, state: State, options: Options) -> State:
+def _draw(rng: np.random.Generator, state: State, problem: Problem) -> State:
     """One transition of HMC. It runs on the host, so the gradient is all that is compiled."""
     assert state.chain
+    options = problem.options
+    affordable = MOST_WORK // (problem.batch.length * (options.warmup + options.draws))
     position, value, gradient = here = state.chain[-1]
     whitener = state.information.axes / np.sqrt(state.information.values + state.damping)
     momentum, size = rng.standard_normal(len(position)), STEP_SIZE * rng.uniform(0.7, 1.3)
     energy = momentum @ momentum / 2 - value
-    for _ in range(options.leapfrog_steps):
+    for _ in range(np.clip(affordable, 1, options.leapfrog_steps)):
         momentum = momentum + size / 2 * np.einsum("ij,i", whitener, gradient)
         position = position + size * np.einsum("ij,j", whitener, momentum)
         value, gradient = state.target.density(position)

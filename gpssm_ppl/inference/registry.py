@@ -49,7 +49,7 @@ class Backend(NamedTuple):
 
 BACKENDS = {
     "marginal": Backend(as_function(marginal), pools=True, defaults=marginal.defaults),
-    "variational": Backend(as_function(variational), pools=True),
+    "variational": Backend(as_function(variational), pools=True, defaults=variational.defaults),
     "frigola": Backend(as_function(frigola), pools=True, at_least={"particles": 2}),
     "gpil": Backend(as_function(gpil), pools=True),
     "pgas": Backend(as_function(pgas), at_least={"particles": 2}),

@@ -49,6 +49,11 @@ class Options(NamedTuple):
     move_inducing: bool = True
 
 
+def defaults(pooled: bool, resumed: bool) -> dict[str, float]:
+    """A pool's members differ by far more than the last nats of their bounds."""
+    return {"tolerance": 1e-2} if pooled else {}
+
+
 class Position(NamedTuple):
     """Everything that is optimised, in unconstrained coordinates."""
 

@@ -210,8 +210,13 @@ class GPSSM:
         """
         return assemble(self, values, noisy_v)
 
-    def data_free(self, outputs: int = 1, inputs: int = 0, sequences: int = 1) -> Self:
-        """The model bound to constants that no data had a part in, as prior draws need."""
+    def data_free(
+        self, outputs: int = 1, inputs: int = 0, sequences: int = 1, *, blank: bool = False
+    ) -> Self:
+        """The model bound to constants that no data had a part in, as prior draws need.
+
+        If `blank`, the inducing inputs are zeros, for data to settle.
+        """
         size, count = self.state_dim, self.num_inducing
         emission = self.emission or ("linear" if outputs > size else "identity")
         if emission == "identity" and outputs > size:
@@ -224,9 +229,10 @@ class GPSSM:
             "feedthrough" in self.priors if self.feedthrough == "auto" else self.feedthrough
         )
         width = size + inputs * (self.input_lags + 1)
-        inducing = {"v": constants.data_free_inducing(size, count, width)}
+        points = (lambda *shape: np.zeros(shape)) if blank else constants.data_free_inducing
+        inducing = {"v": points(size, count, width)}
         if emission == "gp":
-            inducing["emission_v"] = constants.data_free_inducing(outputs, count, size)
+            inducing["emission_v"] = points(outputs, count, size)
         limit = SIGNAL_LIMITS.get(str(likelihood), np.inf)
         binding = Binding(
             constants.unit_scaling(outputs, inputs, size),

@@ -34,8 +34,8 @@ from gpssm_ppl.numerics.linalg import (
 from gpssm_ppl.numerics.quadrature import normal_nodes
 from gpssm_ppl.numerics.sparse_gp import Evidence, SparseGP
 
-WHOLE_ENTRIES = 4_000_000  # of Ψ2's (output, time, pair) terms, up to which all are kept at once
-CHUNK_ENTRIES = 1_000_000  # in each chunk of more
+WHOLE_ENTRIES = 600_000  # of Ψ2's (output, time, pair) terms, up to which all are kept at once
+CHUNK_ENTRIES, LEAST_CHUNK = 130_000, 32  # in each chunk of more, to fit the cache; and its rows
 
 
 class Regression(NamedTuple):
@@ -101,7 +101,8 @@ def in_chunks(function: Callable[[Regression], Any], gp: SparseGP, data: Regress
     per_time = outputs * math.comb(inducing + 1, 2)
     if time * per_time <= WHOLE_ENTRIES:
         return jax.tree.map(lambda leaf: leaf[None], function(data))
-    length = max(n for n in range(1, max(CHUNK_ENTRIES // per_time, 1) + 1) if time % n == 0)
+    most = max(CHUNK_ENTRIES // per_time, LEAST_CHUNK)
+    length = max(n for n in range(1, most + 1) if time % n == 0)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(time // length, length, *leaf.shape[1:]), data)
     return jax.lax.map(jax.checkpoint(function), chunks)
 

@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from gpssm_ppl.numerics.replay import replayed
+
 # On the CPU this compiles a third faster, and the code runs no slower.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 
@@ -45,7 +47,8 @@ def compiled(function: Callable | None = None, **options: Any) -> Any:
     """`jax.jit` with the library's compiler options. JAX allows those only on outermost calls."""
     if function is None:
         return partial(compiled, **options)
-    jitted = cache(lambda: jax.jit(function, compiler_options=_compiler_options(), **options))
+    program = replayed(function)
+    jitted = cache(lambda: jax.jit(program, compiler_options=_compiler_options(), **options))
     return wraps(function)(lambda *args, **kwargs: jitted()(*args, **kwargs))
 
 

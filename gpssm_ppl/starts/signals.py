@@ -68,7 +68,7 @@ def scaled(model: GPSSM, sequences: list[Series]) -> GPSSM:
     asks = model.feedthrough == "auto"
     u = np.concatenate([series.u for series in sequences])
     model = with_likelihood(model, sequences)
-    model = model.data_free(sequences[0].y.shape[1], u.shape[1], len(sequences))
+    model = model.data_free(sequences[0].y.shape[1], u.shape[1], len(sequences), blank=True)
     check_support(model, sequences)
     raw = make_batch(sequences, model.output_units, model.binding.scaling.u, 0)
     if callable(model.likelihood):

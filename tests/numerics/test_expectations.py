@@ -76,6 +76,7 @@ NODES = [Nodes(time) for time in range(TIME)]
 def compiled(request, monkeypatch):
     if request.param == "chunked":  # room for four of the six times, which do not divide them
         monkeypatch.setattr(expectations, "CHUNK_ENTRIES", 4 * OUTPUTS * 15)
+        monkeypatch.setattr(expectations, "LEAST_CHUNK", 1)
         monkeypatch.setattr(expectations, "WHOLE_ENTRIES", 0)
 
     def run(function):
