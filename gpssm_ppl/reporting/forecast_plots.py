@@ -73,7 +73,10 @@ def plot_pool(
     column = style.place_of(output, pooled.output_names, "output")
     means = np.stack([member.mean[:, column] for member in members], 1)
     look: Any = {"color": style.MEMBER, "linewidth": 0.8, "marker": "_" * (horizon == 1)}
-    ax.plot(_times(pooled.index), means, zorder=1.5, **look)[0].set_label("members")
+    lines = ax.plot(_times(pooled.index), means, zorder=1.5, **look)
+    lines[0].set_label("members")
+    if not fit.members[-1].model.has_gp:
+        lines[-1].set(linestyle="--", label="autoregression")
     style.legend(ax)
     return ax
 

@@ -79,7 +79,7 @@ def as_text(value: Any, form: str = "#.3g") -> str:
         return str(value)
     if np.isnan(value):
         return ""
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else format(value, form).rstrip(".")
+    return f"{value:,.0f}" if 99.5 <= abs(value) < 1e7 else format(value, form).rstrip(".")
 
 
 def table_as_text(table: pd.DataFrame | None, columns: list[str] | None = None) -> Any:

@@ -119,7 +119,8 @@ plt.show()
 #
 # If you give no start, `gp.fit` makes several, from the last change, from a linear summary of the
 # recent past, and from the state of a small neural network. It runs the backend, here the default
-# `marginal`, from each. The results that it keeps are the fit's `members`.
+# `marginal`, from each. The results that it keeps are the fit's `members`. (By default a linear
+# autoregression joins them. Giving a number of `starts` leaves it out.)
 
 # %%
 fit = gp.fit(model, train.data, starts=7)
@@ -196,7 +197,7 @@ scores.round(2)
 # the mean of the logarithms. The gap grows with the members' disagreement. The last row is the
 # fit's own mixture, or *pool*, which starts from the shares in `fit.weights`.
 #
-# A pool need not beat its best member, but the training data cannot tell you which one that is.
+# A pool need not beat its best member, but you cannot be sure in advance which one that is.
 # **Pooling is insurance against an unlucky start.** It is not the exact posterior, since its
 # weights are not posterior probabilities, and it cannot mend a fault that all the members share.
 #

@@ -18,6 +18,7 @@ from gpssm_ppl.reporting import report, style
 from gpssm_ppl.reporting.advice import next_steps
 from gpssm_ppl.reporting.findings import findings
 from gpssm_ppl.reporting.folder import fit_files
+from gpssm_ppl.reporting.pages import table_as_text
 
 NAME, LABEL = "<script>$\\bad{$", "=../<b>$x^$"
 MODEL = gp.GPSSM(state_dim=1, num_inducing=8)
@@ -77,6 +78,11 @@ def test_every_method_can_be_told_apart_without_colour():
     assert len({(look["marker"], look["fillstyle"]) for look in looks.values()}) == len(backends)
     assert looks["variational"]["linestyle"] == "-"
     assert looks["narrow"]["color"] == gp.plots.colour("variational")
+
+
+def test_errors_in_the_hundreds_are_written_out():
+    table = pd.DataFrame({"rmse": [1160.4, 0.5], "rmse_se": [271.2, 0.0123]})
+    assert table_as_text(table, ["rmse"]).RMSE.tolist() == ["1,160 ± 271", "0.500 ± 0.012"]
 
 
 def test_labels_get_distinct_files_inside_the_folder():
@@ -169,6 +175,15 @@ def test_a_pool_is_drawn_with_each_members_mean(result):
         np.testing.assert_allclose(line.get_ydata(), alone.mean[:, 0])
     pooled = replace(result, outcomes={"mix": replace(result.outcomes[LABEL], fit=pool)})
     assert 'alt="The 2 members of mix"' in report.render(pooled)
+
+
+@pytest.mark.slow
+def test_the_page_points_out_a_pools_autoregression():
+    data = gp.Series(np.sin(np.arange(90) / 2) + np.random.default_rng(0).normal(0, 0.1, 90))
+    result = gp.compare(gp.GPSSM(2, 8), data[:60], data[60:], ["pooled"], 4, baselines=False)
+    fit = result.fits["pooled"]
+    assert f"starts with {fit.weights[-1]:.0%} of the weight" in report.render(result)
+    assert gp.plots.plot_pool(fit, 4, new_axes()).lines[-1].get_label() == "autoregression"
 
 
 def test_a_site_is_drawn_beneath_its_prior(result):
