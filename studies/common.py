@@ -2,7 +2,7 @@
 
 import argparse
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ def arguments(
     needs_data: bool = False,
     methods: Sequence[str] = (),
     quick_methods: Sequence[str] = (),
+    folders: Mapping[str, str] = {},
 ) -> argparse.Namespace:
     """Parse the command line. A study with `parts` runs those named, or all of them."""
     parser = argparse.ArgumentParser(description=description)
@@ -25,6 +26,8 @@ def arguments(
     parser.add_argument("--data-dir", type=Path, help="the folder of benchmark records")
     parser.add_argument("--out", type=Path, default=Path("out/studies"))
     parser.add_argument("--workers", type=int, default=2)
+    for flag, meaning in folders.items():
+        parser.add_argument(flag, type=Path, help=meaning)
     if parts:
         parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     if methods:

@@ -259,8 +259,8 @@ class Fit:
         why = self.diagnostics.get("stopped")
         lines = [line, f"(It stopped because {why}.)" * bool(why), summaries.choices(self.model)]
         if tried := self.diagnostics.get("starts"):
-            failed = self.diagnostics["starts_failed"]
-            lines.append(f"It pools {len(self.weights)} of {tried} starts; {failed} failed.")
+            pooled, failed = (self.diagnostics[f"starts_{end}"] for end in ("pooled", "failed"))
+            lines.append(f"It pools {pooled} of {tried} starts; {failed} failed.")
         if lags := self.pool.members[-1].diagnostics.get("lags"):
             lines.append(
                 f"An autoregression on {lags} lags has {self.weights[-1]:.0%} of the weight."

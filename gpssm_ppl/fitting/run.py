@@ -25,6 +25,7 @@ from gpssm_ppl.starts.trials import starting_at_its_end
 from gpssm_ppl.starts.weights import summing_to_one, weighed
 
 POOLED_ROWS = 30_000  # rows times starts, beyond which a fit runs from fewer of them
+LEAD_ROWS = 2048  # up to which a pool's lead, which gives f and the sites, works as if alone
 
 
 class ConvergenceWarning(UserWarning):
@@ -97,9 +98,10 @@ def fit_from(
     With `weights`, the starts are where the members of an earlier fit ended.
     """
     method = method_named(backend)
-    chosen = method.defaults(len(models) > 1, weights is not None) | options
+    short_lead = len(models) > 1 and sum(map(len, sequences)) > LEAD_ROWS
 
     def attempt(place: int) -> Posterior | FloatingPointError:
+        chosen = method.defaults(place > 0 or short_lead, weights is not None) | options
         key = jax.random.fold_in(jax.random.key(seed), place) if place else jax.random.key(seed)
         try:
             with within(f"start {place + 1} of {len(models)}, " * (len(models) > 1)):
@@ -120,9 +122,9 @@ def fit_from(
     lead = members[0]
     if len(models) > 1:
         counts = {
-            "starts": len(models),
+            "starts": sum(model.has_gp for model in models),
             "starts_failed": len(errors),
-            "starts_pooled": len(members),
+            "starts_pooled": sum(member.model.has_gp for member in members),
         }
         lead = replace(lead, diagnostics=lead.diagnostics | counts)
     fitted = Fit(backend, lead, tuple(sequences), 0.0, members[1:], shares, options)

@@ -9,11 +9,11 @@ factorised backends cut (compare Lin, Sun, Yin and Thiéry 2024, *Ensemble Kalma
 Gaussian process SSM for non-mean-field and online inference*). The filter takes its moments by
 quadrature. A tangent would be cheaper, but the climb then exploits what a tangent cannot see.
 
-1. Climb log p(y | v, θ) + log p(v, θ) - Σ_i γ_i log s_i by L-BFGS, in rounds. Each round begins
-   with the Fisher information F of the prediction errors, as the shape of the Hessian. γ_i counts
-   the entries of state i's v that the data determine, and its term stands in for their Occam
-   factor: without it, the amplitude s would grow so that v could shrink (MacKay 1992). On a short
-   series the climb stops early: its last gains fit one-step errors at the cost of long forecasts.
+1. Climb log p(y | v, θ) + log p(v, θ) - γᵀ θ by L-BFGS, in rounds. Each round begins with the
+   Fisher information F of the prediction errors, as the shape of the Hessian. γ is the slope of
+   ½ log det F over v, which is v's Occam factor (MacKay 1992). Without it amplitudes would grow and
+   lengthscales shorten, so that v could shrink. On a short series the climb stops early: its last
+   gains fit one-step errors at the cost of long forecasts.
 2. Draw from p(y | v, θ) p(v, θ) by HMC with mass F + λ diag(F). Hidden states can be re-expressed
    along curved ridges, which Gaussian draws with covariance F⁻¹ would leave. λ adapts so that steps
    along those ridges are short enough, while steps across them stay long.
@@ -47,7 +47,7 @@ from gpssm_ppl.models.batch import Batch
 from gpssm_ppl.models.gpssm import GPSSM
 from gpssm_ppl.models.state_space import observed_precision
 from gpssm_ppl.numerics.chain import Chain
-from gpssm_ppl.numerics.linalg import cholesky, diagonal, matvec, transpose
+from gpssm_ppl.numerics.linalg import cholesky, diagonal, inverse_factor, matvec, transpose
 from gpssm_ppl.numerics.optimise import (
     Climb,
     Objective,
@@ -166,6 +166,24 @@ def _information(position: Position, model: GPSSM, group: Windows, weight: float
     return weight * slopes.T @ slopes + jnp.diag(jnp.maximum(-bends, 0.1))
 
 
+@compiled
+@jax.grad
+def _occam_slopes(free: dict[str, Array], model: GPSSM, covs: dict[str, Array]) -> Array:
+    """γ, if the data go on saying the same about f at Z, and each v has the covariance Σ.
+
+    A change in the kernel turns the features there from Φ into Φ T, and then γ = tr (I - Σ) dT.
+    """
+    total = jnp.zeros(())
+    for site, part in model.state_space(model.constrain(free)[0]).functions.items():
+        features = part.gp.features(jnp.concatenate(part.gp.inducing))
+        old, identity = jax.lax.stop_gradient(features), jnp.eye(features.shape[-1])
+        ridge = 1e-6 * jax.lax.stop_gradient(part.gp.amplitude)[:, None, None] ** 2 * identity
+        root = inverse_factor(transpose(old) @ old + ridge)[0]
+        change = transpose(root) @ root @ transpose(old) @ features
+        total += ((identity - covs[site]) * change).sum()
+    return total
+
+
 class Target(NamedTuple):
     """The filter's posterior, as host functions of a flat position."""
 
@@ -213,14 +231,11 @@ class Information(NamedTuple):
         along = np.einsum("ij,i", self.axes, vector) / (self.values + damping)
         return np.einsum("ij,j", self.axes, along)
 
-    def variances(self) -> np.ndarray:
-        return (self.axes**2 / self.values).sum(-1)
-
 
 class State(NamedTuple):
     target: Target
     information: Information
-    occam: np.ndarray  # γ, at the places of the log amplitudes
+    occam: np.ndarray  # γ
     climb: Climb  # of this round
     trace: tuple[float, ...] = ()
     converged: bool = False
@@ -241,10 +256,10 @@ def _objective(target: Target, occam: np.ndarray) -> Objective:
 
 def _round(target: Target, flat: np.ndarray) -> tuple[Information, np.ndarray, Climb]:
     information, counts = target.information(flat), jax.tree.map(np.zeros_like, target.like)
-    for site, variances in unflatten(information.variances(), target.like).v.items():
-        if (amplitude := site.removesuffix("v") + "signal_sd") in counts.free:
-            counts.free[amplitude] = (1 - variances).clip(0).sum(-1)
-    occam = flatten(counts)
+    axes = unflatten((information.axes / np.sqrt(information.values)).T, target.like).v
+    covs = {site: np.einsum("koi,koj->oij", part, part) for site, part in axes.items()}
+    slopes = _occam_slopes(unflatten(flat, target.like).free, target.model, covs)
+    occam = flatten(counts._replace(free=slopes))
     return information, occam, begin(_objective(target, occam), flat, "filter's likelihood")
 
 
@@ -296,7 +311,7 @@ def _draw(rng: np.random.Generator, state: State, problem: Problem) -> State:
     """One transition of HMC. It runs on the host, so the gradient is all that is compiled."""
     assert state.chain
     options = problem.options
-    affordable = MOST_WORK // (problem.batch.length * (options.warmup + options.draws))
+    affordable = MOST_WORK // (problem.batch.length * max(options.warmup + options.draws, 50))
     position, value, gradient = here = state.chain[-1]
     whitener = state.information.axes / np.sqrt(state.information.values + state.damping)
     momentum, size = rng.standard_normal(len(position)), STEP_SIZE * rng.uniform(0.7, 1.3)

@@ -315,8 +315,8 @@ class GPSSM:
         return self.with_constants(inducing=inducing)
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
-        return f"GPSSM({settings})"
+        shown = (f"{n}={getattr(v, '__name__', repr(v))}" for n, v in self.settings.items())
+        return f"GPSSM({', '.join(shown)})"
 
     # As a pytree the model is an argument of compiled functions, so that new constants or prior
     # parameters need no compilation. The user's functions count by what they did when traced. The

@@ -1,26 +1,29 @@
 """Times in seconds and peak memory. Run it on an otherwise idle machine."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import pandas as pd
 
 import gpssm_ppl as gp
 from studies import common
-from studies.speed import interfaces, ratios
+from studies.speed import commands, filters, interfaces, ratios
 from studies.speed.clock import driven_chain, in_new_process
 
-PARTS = ("psi", "svi", "nuts", "workers", "scaling", "python", "shell")
+PARTS = ("psi", "svi", "nuts", "dynestyx", "workers", "sbc", "scaling", "long", "python", "shell")
 FAST = ["variational", "frigola", "gpil"]
-# Rows, states, inducing inputs, sequences and backends.
-SIZES = [
-    (100, 1, 20, 1, [*FAST, "pgas"]),
-    (250, 4, 20, 1, FAST),
-    (250, 8, 20, 1, FAST),
-    (250, 2, 100, 1, FAST),
-    (4000, 2, 20, 200, FAST),
-    (100_000, 4, 20, 1, FAST[:2]),
-]
+# Rows, sequences, the model's settings, and backends beside the default.
+SIZES = {
+    "one state": (100, 1, {}, [*FAST, "pgas"]),
+    "counts": (250, 1, {"likelihood": "poisson"}, FAST),
+    "own site": (250, 1, {"mean": interfaces.growth}, FAST),
+    "four states": (250, 1, {"state_dim": 4}, FAST),
+    "M = 100": (250, 1, {"state_dim": 2, "num_inducing": 100}, FAST[:1]),
+    "200 sequences": (4000, 200, {"state_dim": 2}, FAST[:1]),
+}
 
 
-def ratio_table(parts: list[str], quick: bool) -> pd.DataFrame:
+def ratio_table(parts: list[str], quick: bool, release: Path | None) -> pd.DataFrame:
     rows = {}
     if "psi" in parts:
         for size in [(2, 1, 5, 20)] if quick else [(4, 1, 30, 400), (6, 2, 50, 400)]:
@@ -34,35 +37,45 @@ def ratio_table(parts: list[str], quick: bool) -> pd.DataFrame:
         for variance in (0.008, 0.08):
             rows[f"nuts, R = {variance}"] = ratios.against_nuts(variance)
     if "workers" in parts and not quick:
-        rows["two workers"] = interfaces.two_workers(200)
+        rows["two workers"] = commands.two_workers(200)
+    if "dynestyx" in parts and not quick and find_spec("dynestyx"):
+        rows |= filters.against_dynestyx(512, 4)
+    if "sbc" in parts and release:
+        sides = {"ours": commands.HERE, "theirs": release.resolve()}
+        rows["sbc of pgas"] = {side: commands.sbc_rate(path, 40) for side, path in sides.items()}
     table = pd.DataFrame.from_dict(rows, orient="index")
     return table.assign(ratio=table["theirs"] / table["ours"]) if rows else table
 
 
 def call_table(quick: bool) -> pd.DataFrame:
-    sizes = [(60, 1, 8, 1, FAST[:1])] if quick else SIZES
-    columns = {str(size[:4]): in_new_process(interfaces.python_calls, *size) for size in sizes}
-    return pd.DataFrame(columns)
+    sizes = {"quick": (60, 1, {"num_inducing": 8}, [])} if quick else SIZES
+    return pd.DataFrame({n: in_new_process(interfaces.python_calls, *s) for n, s in sizes.items()})
 
 
 def main() -> None:
-    given = common.arguments(__doc__, PARTS)
-    if len(table := ratio_table(given.parts, given.quick)):
+    given = common.arguments(
+        __doc__, PARTS, folders={"--release": "a checkout to time beside this"}
+    )
+    if len(table := ratio_table(given.parts, given.quick, given.release)):
         common.publish(table, "speed_ratios", given)
     if "scaling" in given.parts and not given.quick:
         rows = {
-            (backend, length): in_new_process(interfaces.one_iteration, backend, length, 4)
-            for backend in FAST[:2]
-            for length in (1000, 10_000, 100_000)
+            (size, length): in_new_process(interfaces.one_iteration, FAST[0], length, size)
+            for size in (1, 4)
+            for length in (2048, 16_384)
         }
         common.publish(pd.DataFrame.from_dict(rows, orient="index"), "speed_scaling", given)
+    if "long" in given.parts and not given.quick:
+        found = in_new_process(interfaces.long_fit, 100_000, 4)
+        common.publish(pd.DataFrame([found]), "speed_long", given)
     if "python" in given.parts:
         common.publish(call_table(given.quick), "speed_calls", given)
         if not given.quick:
             jobs = in_new_process(interfaces.whole_jobs, 100, 20, FAST)
             common.publish(pd.Series(jobs).to_frame("seconds"), "speed_jobs", given)
     if "shell" in given.parts:
-        common.publish(interfaces.shell_calls(given.quick), "speed_shell", given)
+        table = commands.command_table(given.data_dir, given.release, given.quick)
+        common.publish(table, "speed_shell", given)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,11 @@ def in_new_process(function: Callable[..., dict], *arguments: Any) -> dict:
         return pool.submit(_with_peak, function, *arguments).result()
 
 
+def leads(data: gp.Series, states: int) -> np.ndarray:
+    """A start that needs no search: each row's output and those after it."""
+    return np.hstack([np.roll(data.y, -lead, 0) for lead in range(states)])
+
+
 def driven_chain(length: int, states: int, seed: int) -> gp.Series:
     """A row of saturating tanks, driven at one end and seen at the other."""
     rng = np.random.default_rng(seed)

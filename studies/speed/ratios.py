@@ -14,7 +14,7 @@ from gpssm_ppl.numerics.expectations import Regression, psi_statistics
 from gpssm_ppl.numerics.linalg import invert
 from gpssm_ppl.numerics.runtime import compiled, in_float64
 from gpssm_ppl.numerics.sparse_gp import SparseGP
-from studies.speed.clock import timed, warm_seconds
+from studies.speed.clock import leads, timed, warm_seconds
 
 LEARNING_RATES = (0.003, 0.01, 0.03)
 NUTS_OPTIONS = {"chains": 2, "warmup": 300, "draws": 300}  # under a third of its default work
@@ -71,8 +71,7 @@ def against_svi(data: gp.Series, states: int, steps: int) -> dict:
 
     Adam gets the best of three learning rates, each decaying over `steps` steps.
     """
-    leads = np.hstack([np.roll(data.y, -lead, 0) for lead in range(states)])
-    model = gp.bind(gp.GPSSM(states), data, start=leads)
+    model = gp.bind(gp.GPSSM(states), data, start=leads(data, states))
     fit = partial(gp.fit, model, data, "variational", move_inducing=False)
     trace = fit(tolerance=1e-6).objective_trace
     goal = trace[-1] - 1

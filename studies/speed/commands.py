@@ -1,0 +1,79 @@
+"""Whole commands, against those of another checkout of the library."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+from studies.speed.clock import driven_chain, timed
+
+HERE = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-c", "from gpssm_ppl.cli import main; main()"]
+TABLE = "train.csv --outputs y --inputs u --state-dim 4 --overwrite"
+PLAN = "--future-inputs plan.csv"
+# Those that release 0.1.0 has too, in an order in which each finds its files.
+SHARED = {
+    "fit by variational": f"fit {TABLE} --backend variational --out variational.nc",
+    "forecast from it": f"forecast variational.nc {PLAN}",
+}
+OWN = {
+    "fit by variational, one start": f"fit {TABLE} --backend variational --starts 1 --out one.nc",
+    "default fit": f"fit {TABLE} --out default.nc",
+    "forecast from the default fit": f"forecast default.nc {PLAN}",
+    "update of it by 30 rows": "update default.nc plan.csv --out later.nc --overwrite",
+    "--help": "--help",
+}
+REPEATS = 3  # of the second run, whose least time counts
+
+
+def seconds(line: str, folder: Path, cache: str, checkout: Path = HERE, cores: int = 1) -> float:
+    """Of one process, which keeps compiled code in the folder `cache`."""
+    settings = {"JAX_COMPILATION_CACHE_DIR": "", "XDG_CACHE_HOME": str(folder / cache)}
+    options = {"cwd": folder, "env": os.environ | settings | {"PYTHONPATH": str(checkout)}}
+    hold = partial(os.sched_setaffinity, 0, sorted(os.sched_getaffinity(0))[:cores])
+    run = partial(subprocess.run, check=True, capture_output=True, preexec_fn=hold, **options)
+    return timed(partial(run, [*COMMAND, *line.split()]))[0]
+
+
+def command_table(records: Path | None, release: Path | None, quick: bool) -> pd.DataFrame:
+    """On one core, with nothing on disk and then with the first run's programs there."""
+    if records:
+        frame = pd.read_csv(records / "gas_furnace.csv")
+    else:
+        frame = driven_chain(178, 4, 0).to_frame().set_axis(["y", "u"], axis=1)
+    sides, found = {"ours": HERE} | ({"release": release.resolve()} if release else {}), {}
+    with TemporaryDirectory() as temporary:
+        for side in sides:
+            (folder := Path(temporary, side)).mkdir()
+            frame[:148].to_csv(folder / "train.csv", index=False)
+            frame[148:178].to_csv(folder / "plan.csv", index=False)
+        for name, line in ({"--help": "--help"} if quick else SHARED | OWN).items():
+            for side in sides if name in SHARED else ["ours"]:
+                run = partial(seconds, line, Path(temporary, side), name, sides[side])
+                found[name, f"{side}, first"] = run()
+                found[name, f"{side}, second"] = min(run() for _ in range(REPEATS))
+    return pd.Series(found).unstack(sort=False)
+
+
+def sbc_rate(checkout: Path, replicates: int) -> float:
+    """Seconds for each converged fit of `pgas`, on two cores with start-up included."""
+    with TemporaryDirectory() as temporary:
+        line = f"sbc --backends pgas --workers 2 --replicates {replicates} --out report"
+        took = seconds(line, Path(temporary), "cache", checkout, cores=2)
+        return took / pd.read_csv(Path(temporary, "report", "ranks.csv"))["converged"].sum()
+
+
+def two_workers(replicates: int) -> dict[str, float]:
+    """SBC on two workers, and on one that is held to one core, with start-up included."""
+    line = "sbc --backends frigola --replicates {} --workers {}"
+    with TemporaryDirectory() as temporary:
+        run = partial(seconds, folder=Path(temporary), cache="cache")
+        run(line.format(2, 2), cores=2)  # compiles for both
+        return {
+            "ours": run(line.format(replicates, 2), cores=2),
+            "theirs": run(line.format(replicates, 1)),
+        }
