@@ -7,11 +7,12 @@ pool apart. `official` uses three records that come with their own test sets.
 
 from dataclasses import replace
 from functools import cache
-from itertools import compress
+from itertools import compress, cycle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from scipy.signal import lfilter
 
 import gpssm_ppl as gp
@@ -162,6 +163,20 @@ def summarise(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     return by_record, pd.DataFrame(overall | {"least_coverage": groups["coverage"].min()})
 
 
+def figure(by_record: pd.DataFrame) -> Figure:
+    drawn = Figure((7.5, 3.2), layout="constrained")
+    ratios, ax = by_record.xs("default", level="variant")["crps_over_arx"], drawn.subplots()
+    for (method, own), marker in zip(ratios.groupby("method", sort=False), cycle("osx^")):
+        names = own.index.get_level_values("record").str.replace("_", " ")
+        ax.plot(own.to_numpy(), names, marker, color=gp.plots.colour(method), label=method)
+    ax.axvline(1, color="black", linewidth=0.8, label="ARX")
+    ax.set(xlim=(0, None), xlabel="CRPS of 30-step forecasts over ARX's; lower is better")
+    ax.invert_yaxis()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return drawn
+
+
 def main() -> None:
     parts = "benchmarks", "ablation", "updates", "official"
     given = common.arguments(__doc__, parts, needs_data=True, methods=METHODS)
@@ -177,6 +192,7 @@ def main() -> None:
         by_record, overall = summarise(common.run(benchmark, cells, given))
         common.publish(by_record, "real_systems", given)
         common.publish(overall, "real_systems_overall", given)
+        figure(by_record).savefig(given.out / "real_systems.png", dpi=110)
     if "official" in given.parts:
         records = list(OFFICIAL)[: 1 if given.quick else None]
         cells = {"folder": [folder], "record": records, "method": given.methods}

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -137,15 +138,14 @@ def fit_from(
 
 
 def _run(backend: str, model: GPSSM, sequences: list[Series], key: Any, options: dict) -> Posterior:
-    if not model.has_gp:
-        return autoregression(model, sequences, key)
-    posterior = method_named(backend).run(model, sequences, key, **options)
+    run = partial(method_named(backend).run, **options) if model.has_gp else autoregression
+    posterior = run(model, sequences, key)
     if not isinstance(posterior, Posterior):
         raise TypeError(f"The backend {backend!r} must return a Posterior, not {type(posterior)}.")
     for name, values in (posterior.sites | {"x": posterior.states}).items():
         if not np.isfinite(values).all():
             raise FloatingPointError(f"The {backend} fit failed: its {name!r} is not finite.")
-    if backend in BASELINES:
+    if backend in BASELINES or not model.has_gp:
         return posterior
     batch = posterior.model.prepare(sequences)[1]
     return replace(posterior, model=starting_at_its_end(posterior, batch))

@@ -13,6 +13,8 @@ from gpssm_ppl.fitting.run import check_fit, fit_from
 from gpssm_ppl.numerics.runtime import in_float64
 from gpssm_ppl.prediction.track_record import weights_before
 
+JUDGED = 4  # sequences, with the most new rows, by which a pool is weighed again
+
 
 def extended(data: tuple[Series, ...], new_rows: Data) -> list[Series]:
     """Each training sequence, followed by any new rows that are its own."""
@@ -43,8 +45,11 @@ def resumed(fit: Fit, sequences: list[Series], seed: int) -> Fit:
     began = time.perf_counter()
     check_fit(fit.model, sequences, fit.backend, check_seed(seed), fit.options)
     models = [member.model for member in fit.members]
-    grown = [new for new, old in zip(sequences, fit.data, strict=True) if len(new) > len(old)]
-    each = [weights_before(fit.pool, fit.data, new, [len(new)])[0] for new in grown or fit.data]
+    growth = [len(new) - len(old) for new, old in zip(sequences, fit.data, strict=True)]
+    grown = [sequences[place] for place in np.argsort(growth)[-JUDGED:] if growth[place]]
+    each = [weights_before(fit.pool, fit.data, new, [len(new)])[0] for new in grown] or [
+        fit.weights
+    ]
     weights = np.exp(np.log(each).mean(0))
     updated = fit_from(models, sequences, fit.backend, seed, fit.options, weights)
     return replace(updated, seconds=time.perf_counter() - began)

@@ -31,6 +31,7 @@ from gpssm_ppl.runner.watching import Used, watching
 Call = Callable[[], Any]
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 ONE_THREAD["PJRT_NPROC"] = "1"  # XLA's. Unlike pinning, it lets the system find a free core
+SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # or the first would take most of it
 WORKER_BYTES = 500_000_000  # once JAX has compiled a small fit
 _TURN = Lock()  # a Dask worker may have several threads, but NumPyro has one stack of handlers
 
@@ -130,8 +131,8 @@ def _on_cores(calls: Sequence[Call], count: int, watch: bool) -> Iterator[tuple[
     """Each worker is a pool of its own, so that one that dies takes only its cell with it."""
 
     def start() -> ProcessPoolExecutor:
-        parent = os.getpid()
-        return ProcessPoolExecutor(1, initializer=_end_with, initargs=(parent,), env=ONE_THREAD)
+        parent, settings = os.getpid(), ONE_THREAD | SHARED_GPU
+        return ProcessPoolExecutor(1, initializer=_end_with, initargs=(parent,), env=settings)
 
     pools, waiting = [start() for _ in range(count)], enumerate(calls)
     running: dict[Future, tuple[int, int]] = {}

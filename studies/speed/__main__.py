@@ -10,7 +10,8 @@ from studies import common
 from studies.speed import commands, filters, interfaces, ratios
 from studies.speed.clock import driven_chain, in_new_process
 
-PARTS = ("psi", "svi", "nuts", "dynestyx", "workers", "sbc", "scaling", "long", "python", "shell")
+PARTS = ("psi", "svi", "nuts", "dynestyx", "workers", "sbc", "fits")
+PARTS += ("scaling", "long", "python", "shell")
 FAST = ["variational", "frigola", "gpil"]
 # Rows, sequences, the model's settings, and backends beside the default.
 SIZES = {
@@ -24,7 +25,7 @@ SIZES = {
 
 
 def ratio_table(parts: list[str], quick: bool, release: Path | None) -> pd.DataFrame:
-    rows = {}
+    rows, sides = {}, {"ours": commands.HERE, "theirs": release and release.resolve()}
     if "psi" in parts:
         for size in [(2, 1, 5, 20)] if quick else [(4, 1, 30, 400), (6, 2, 50, 400)]:
             rows[f"psi {size}"] = ratios.psi(*size)
@@ -41,8 +42,9 @@ def ratio_table(parts: list[str], quick: bool, release: Path | None) -> pd.DataF
     if "dynestyx" in parts and not quick and find_spec("dynestyx"):
         rows |= filters.against_dynestyx(512, 4)
     if "sbc" in parts and release:
-        sides = {"ours": commands.HERE, "theirs": release.resolve()}
         rows["sbc of pgas"] = {side: commands.sbc_rate(path, 40) for side, path in sides.items()}
+    if "fits" in parts and release:
+        rows |= pd.DataFrame({s: commands.warm_fits(p) for s, p in sides.items()}).to_dict("index")
     table = pd.DataFrame.from_dict(rows, orient="index")
     return table.assign(ratio=table["theirs"] / table["ours"]) if rows else table
 

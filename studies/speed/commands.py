@@ -1,5 +1,6 @@
 """Whole commands, against those of another checkout of the library."""
 
+import json
 import os
 import subprocess
 import sys
@@ -57,6 +58,14 @@ def command_table(records: Path | None, release: Path | None, quick: bool) -> pd
                 found[name, f"{side}, first"] = run()
                 found[name, f"{side}, second"] = min(run() for _ in range(REPEATS))
     return pd.Series(found).unstack(sort=False)
+
+
+def warm_fits(checkout: Path) -> pd.Series:
+    """See `fits`, which runs there as a script."""
+    script = [sys.executable, str(Path(__file__).with_name("fits.py"))]
+    settings = os.environ | {"PYTHONPATH": str(checkout)}
+    done = subprocess.run(script, env=settings, check=True, capture_output=True)
+    return pd.Series(json.loads(done.stdout))
 
 
 def sbc_rate(checkout: Path, replicates: int) -> float:
