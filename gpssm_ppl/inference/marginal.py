@@ -88,7 +88,7 @@ class Options(NamedTuple):
 def defaults(pooled: bool, resumed: bool) -> dict[str, int]:
     """A pool's members differ far more than the draws of one. A resumed fit is nearly there."""
     if resumed:
-        return {"early_stop": 10, "warmup": 1, "draws": 4 if pooled else 40, "leapfrog_steps": 2}
+        return {"early_stop": 10, "warmup": 1, "draws": 4 if pooled else 20, "leapfrog_steps": 2}
     return {"warmup": 6, "draws": 10, "leapfrog_steps": 4} if pooled else {}
 
 
