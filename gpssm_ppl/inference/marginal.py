@@ -259,6 +259,9 @@ def _round(target: Target, flat: np.ndarray) -> tuple[Information, np.ndarray, C
     axes = unflatten((information.axes / np.sqrt(information.values)).T, target.like).v
     covs = {site: np.einsum("koi,koj->oij", part, part) for site, part in axes.items()}
     slopes = _occam_slopes(unflatten(flat, target.like).free, target.model, covs)
+    # With no hidden state, the longer lengthscales would leave f's error bars too narrow.
+    if target.model.state_dim <= target.sample.rows.y.shape[-1]:
+        slopes = {name: slope * name.endswith("signal_sd") for name, slope in slopes.items()}
     occam = flatten(counts._replace(free=slopes))
     return information, occam, begin(_objective(target, occam), flat, "filter's likelihood")
 

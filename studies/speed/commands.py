@@ -28,7 +28,7 @@ OWN = {
     "update of it by 30 rows": "update default.nc plan.csv --out later.nc --overwrite",
     "--help": "--help",
 }
-REPEATS = 3  # of the second run, whose least time counts
+REPEATS = 2  # of the second run, whose least time counts
 
 
 def seconds(line: str, folder: Path, cache: str, checkout: Path = HERE, cores: int = 1) -> float:
