@@ -53,9 +53,9 @@ class Equations(NamedTuple):
 
 def _usable(batch: Batch, order: int) -> np.ndarray:
     """Complete rows that follow a complete one, and whose other lags are mostly observed."""
-    complete, times = batch.observed.all(-1), np.arange(len(batch.y))
-    seen, begun = np.cumsum(complete), np.maximum.accumulate(times * batch.first)
-    rows = times[complete & np.roll(complete, 1) & (times - begun >= order)]
+    complete = batch.observed.all(-1)
+    seen = np.cumsum(complete)
+    rows = np.flatnonzero(complete & np.roll(complete, 1) & (batch.places >= order))
     return rows[seen[rows] - seen[rows - order] >= 0.7 * order][-MOST_ROWS:]
 
 
@@ -139,8 +139,8 @@ def _equations(
 def _refilled(batch: Batch, y: np.ndarray, draws: list[Equations]) -> np.ndarray:
     """The outputs, with the missing values that make the mean equations' errors least."""
     own, driven, offset, errors = (np.mean(part, 0) for part in zip(*draws, strict=True))
-    times, order = np.arange(len(y)), own.shape[1]
-    rows = times[times - np.maximum.accumulate(times * batch.first) >= order]
+    order = own.shape[1]
+    rows = np.flatnonzero(batch.places >= order)
     terms = [np.eye(len(own)), *-own.swapaxes(0, 1)]
     shifts = (sparse.eye_array(len(y), k=-lag, format="csr")[rows] for lag in range(order + 1))
     scale = np.tile(1 / (errors.std(0) + NO_NOISE), len(rows))

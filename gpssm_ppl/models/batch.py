@@ -50,6 +50,12 @@ class Batch(NamedTuple):
     def length(self) -> int:
         return int(self.real.sum())
 
+    @property
+    def places(self) -> np.ndarray:
+        """Each row's number within its own sequence."""
+        times = np.arange(len(self.first))
+        return times - np.maximum.accumulate(times * self.first)
+
     def padded(self, length: int | None = None) -> "Batch":
         """Padded to `length`, by default to one of a few sizes so that compiled code is reused."""
         extra = (length or bucket(len(self.y))) - len(self.y)

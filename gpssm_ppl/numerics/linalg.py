@@ -2,7 +2,7 @@
 
 A state has a handful of entries. At that size a LAPACK call costs more than the arithmetic, and
 it keeps XLA from compiling a scan into one loop, so these functions unroll over the last axes.
-Beyond UNROLLED entries they loop or use a matrix product, which compile much faster.
+Beyond UNROLLED entries all but `invert` loop or use a matrix product, to compile faster.
 """
 
 from functools import reduce

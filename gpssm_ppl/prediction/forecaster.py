@@ -29,7 +29,7 @@ from gpssm_ppl.prediction import backtests, particles
 from gpssm_ppl.prediction.extrapolation import with_doubtful_slopes
 from gpssm_ppl.prediction.filtering import at_times, filter_chunks
 from gpssm_ppl.prediction.forecast import Forecast
-from gpssm_ppl.prediction.pool import Pool, shared_out, spread_over
+from gpssm_ppl.prediction.pool import Pool, shared_out, spread_over, taken
 from gpssm_ppl.prediction.sampling import draw_outputs
 from gpssm_ppl.prediction.trajectories import Paths, advance_moments, advance_samples, begin
 
@@ -86,10 +86,6 @@ def _mirrored(noise: Array) -> Array:
     return jnp.concatenate([noise, -noise])
 
 
-def _taken(stack: Any, index: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], stack)
-
-
 class Forecaster:
     """The systems and filter of a pool whose members have one shape, set up for one method.
 
@@ -135,7 +131,7 @@ class Forecaster:
             return self
         other, half, wanted = copy(self), self.pairs * self.count, -(-draws // 2)
         other.chosen, owners = shared_out(weights, self.count, self.count)
-        other.systems = jax.device_put(_taken(self.systems, other.chosen))
+        other.systems = jax.device_put(taken(self.systems, other.chosen))
         systems, pairs = np.divmod((2 * np.arange(wanted) + 1) * half // (2 * wanted), self.pairs)
         other.kept = (pairs * self.count + systems + [[0], [half]]).ravel()[:draws]
         other.draws, other.owners = draws, owners[other.kept % self.count]
@@ -172,7 +168,7 @@ class Forecaster:
         if not np.isfinite(found).all():
             raise FloatingPointError("The forecast overflowed: the model's mean function explodes.")
         units, owners = self.model.binding.scaling.y, self.kept % self.count
-        likelihoods = _taken(self.systems.likelihood, owners)
+        likelihoods = taken(self.systems.likelihood, owners)
         return Forecast(
             self.model.output_units.restore(draw_outputs(likelihoods, found[0], rng)),
             units.restore(found[1]),
@@ -222,7 +218,7 @@ class Forecaster:
     ) -> Forecast:
         """From one origin. If `joint`, with the density of the path that followed."""
         (early,), ahead = self.begins([origin]), slice(origin, origin + horizon)
-        state, rng = _taken(states[early], self.chosen), np.random.default_rng([self.seed, origin])
+        state, rng = taken(states[early], self.chosen), np.random.default_rng([self.seed, origin])
         own_q = self.pool.members[0].smoother == "variational" and not self.model.sequence_offsets
         if self.method == "bound" and own_q and self.count == 1:
             state = self._last_of_q(batch.rows(slice(origin)))
@@ -256,7 +252,7 @@ class Forecaster:
         before = jax.tree.map(lambda *leaves: np.stack(leaves, 1), *(states[o] for o in origins))
         rng = np.random.default_rng([self.seed, 0, 1])
         return backtests.simulate_from(
-            self.systems, _taken(before, self.chosen), batch, origins, steps, rng, draws
+            self.systems, taken(before, self.chosen), batch, origins, steps, rng, draws
         )
 
 

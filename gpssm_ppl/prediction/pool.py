@@ -5,7 +5,7 @@ itself, so members of one shape can be one stack of systems.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,4 +49,8 @@ def shared_out(weights: np.ndarray, size: int, count: int) -> tuple[np.ndarray, 
 def spread_over(systems: StateSpace, count: int) -> StateSpace:
     """`count` of a stack of systems, evenly spaced, and repeated if there are too few."""
     index = np.arange(count) * len(systems.initial.mean) // count
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], systems)
+    return taken(systems, index)
+
+
+def taken(stack: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], stack)

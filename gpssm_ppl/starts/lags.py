@@ -14,8 +14,7 @@ def filled_outputs(batch: Batch) -> np.ndarray:
 
 def delayed(values: np.ndarray, batch: Batch, lag: int) -> np.ndarray:
     """Rows `lag` steps earlier; a sequence's first row stands in for those before it."""
-    times = np.arange(len(values))
-    return values[np.maximum(times - lag, np.maximum.accumulate(times * batch.first))]
+    return values[np.arange(len(values)) - np.minimum(lag, batch.places)]
 
 
 def delay_states(batch: Batch, state_dim: int) -> np.ndarray:

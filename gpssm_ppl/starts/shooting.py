@@ -111,7 +111,7 @@ def shot_states(batch: Batch, states: np.ndarray) -> np.ndarray:
         np.zeros((UNITS, size)),
     )
     readout = Affine(*regress(states, filled_outputs(batch)))
-    place = times - np.maximum.accumulate(times * batch.first)  # in each row's own sequence
+    place = batch.places
     origins = rng.choice(times[place >= min(lags, np.median(place) // 2)], (STEPS, ORIGINS))
     padded = batch.padded()
     past = np.pad(past, [(0, len(padded.y) - len(past)), (0, 0)])
